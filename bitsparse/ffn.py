@@ -1,0 +1,68 @@
+"""`ffn`: a ReLU or squared-ReLU feed-forward block that keeps its hidden activations packed."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .arena import Arena
+from .hidden import activate
+from .ops import ffn_forward
+
+_DTYPES = torch.bfloat16, torch.float16, torch.float32
+
+
+def ffn(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    activation: Literal["relu", "relu2"] = "relu2",
+    arena: Arena | None = None,
+    sign_packing: bool = False,
+) -> Tensor:
+    """linear(activation(linear(x, w_up, b_up)), w_down, b_down), with weights as `nn.Linear` holds them.
+
+    For backward it keeps x, a mask, and the nonzero values of the ReLU. With an `arena` the values go there and the
+    host never waits. With none they get a tensor of their exact size, for one wait. `sign_packing` drops their sign
+    bits.
+    """
+    if activation not in ("relu", "relu2"):
+        raise ValueError(f"activation must be 'relu' or 'relu2', not {activation!r}")
+    squared = activation == "relu2"
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, w_up, w_down = x.to(dtype), w_up.to(dtype), w_down.to(dtype)
+        b_up, b_down = (None if bias is None else bias.to(dtype) for bias in (b_up, b_down))
+    _check(x, w_up, w_down, b_up, b_down)
+
+    needs_hidden = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w_up, w_down, b_up))
+    if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
+        return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
+    handle = None if arena is None else arena._handle
+    y = ffn_forward(x.reshape(-1, x.shape[-1]), w_up, w_down, b_up, b_down, handle, squared, sign_packing)[0]
+    return y.view(*x.shape[:-1], w_down.shape[0])
+
+
+def _check(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None) -> None:
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
+    if x.ndim == 0 or w_up.ndim != 2 or w_down.ndim != 2:
+        raise ValueError(f"x needs a dimension and each weight two, but they have {x.ndim}, {w_up.ndim}, {w_down.ndim}")
+    hidden, out = w_up.shape[0], w_down.shape[0]
+    for name, tensor, shape in (
+        ("w_up", w_up, (hidden, x.shape[-1])),
+        ("w_down", w_down, (out, hidden)),
+        ("b_up", b_up, (hidden,)),
+        ("b_down", b_down, (out,)),
+    ):
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, as nn.Linear holds it, not {tuple(tensor.shape)}")
+        if tensor.dtype != x.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}: cast one of them, or use torch.autocast")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}")

@@ -1,0 +1,33 @@
+"""What a back end is handed in backward: the hidden tensors to complete, and the means to recompute them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Up(NamedTuple):
+    """The up projection: z = x @ weight.T + bias."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Hidden(NamedTuple):
+    """The results of the activation's backward step, given r = relu(z). Those that nobody needs are None."""
+
+    activation: Tensor | None  # becomes r, or its square
+    grad: Tensor | None  # holds the activation's gradient and becomes that of z
+    grad_sums: Tensor | None  # becomes the fp32 column sums of `grad`, one row for each row of tiles
+    squared: bool
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the hidden shape and type."""
+        like = self.grad if self.activation is None else self.activation
+        assert like is not None
+        return like
+
+
+def activate(r: Tensor, squared: bool) -> Tensor:
+    return r * r if squared else r

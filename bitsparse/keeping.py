@@ -1,0 +1,57 @@
+"""How a packed matrix gets from forward to backward: as ordinary saved tensors, with its values in an arena or not."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .arena import find_arena
+from .format import CURSOR, MISS, MISSED, UNIT_BYTES, Store, Tiles, new_index, new_store, roomy_store
+
+_NO_ARENA = -1
+
+
+class Kept(NamedTuple):
+    mask: Tensor
+    prefix: Tensor
+    values: Tensor  # empty when an arena has them
+    ticket: Tensor  # on the CPU: the arena and its pass
+
+
+def claim(handle: Tensor | None, count: int, like: Tensor, sign_packing: bool) -> tuple[Tiles, Tensor]:
+    """Somewhere to pack `count` tiles of `like`'s type, and the ticket for them."""
+    arena = None if handle is None else find_arena(handle)
+    if arena is not None:
+        if arena.device != like.device:
+            raise ValueError(f"the arena is on {arena.device}, but x is on {like.device}")
+        ticket = arena._admit(count)
+        store = arena._store
+    else:
+        # A handle outlives its arena when checkpointing runs a forward pass again. Every tile then misses.
+        ticket = torch.tensor([_NO_ARENA, 0], device="cpu")
+        store = roomy_store(count, like.dtype, like.device) if handle is None else new_store(0, like.device)
+    return Tiles(*new_index(count, like), store, sign_packing), ticket
+
+
+def release(tiles: Tiles, ticket: Tensor, exact: bool) -> Kept:
+    """What to save once the tiles are packed. `exact` waits for the device, to learn how many values there are."""
+    nbytes = int(tiles.store.counters[CURSOR]) * UNIT_BYTES if exact else 0
+    return Kept(tiles.mask, tiles.prefix, tiles.store.values[:nbytes].clone(), ticket)
+
+
+def empty_kept(count: int, like: Tensor, exact: bool) -> Kept:
+    """The shapes that `release` returns, for tracing."""
+    values = like.new_empty(torch.library.get_ctx().new_dynamic_size() if exact else 0, dtype=torch.uint8)
+    return Kept(*new_index(count, like), values, like.new_empty(2, dtype=torch.int64, device="cpu"))
+
+
+def reopen(kept: Kept, sign_packing: bool) -> Tiles:
+    """The saved tiles, all marked as misses if their values are gone."""
+    arena = find_arena(kept.ticket)
+    if arena is not None and (store := arena._redeem(kept.ticket)) is not None:
+        return Tiles(kept.mask, kept.prefix, store, sign_packing)
+    store = Store(kept.values, new_store(0, kept.mask.device).counters)
+    if len(kept.values):
+        return Tiles(kept.mask, kept.prefix, store, sign_packing)
+    store.counters[MISSED].fill_(len(kept.prefix))
+    return Tiles(kept.mask, torch.full_like(kept.prefix, MISS), store, sign_packing)
