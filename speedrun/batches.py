@@ -1,0 +1,123 @@
+"""From shards to the rows that each rank trains and validates on."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speedrun import fineweb, ranks
+from speedrun.errors import Refusal
+from speedrun.shards import Shard, find_shards
+
+
+class Batch(NamedTuple):
+    """Where a step's tokens start."""
+
+    shard: Shard
+    offset: int
+
+    def position_after(self, batch_tokens: int) -> dict[str, str | int]:
+        """What a checkpoint stores. It has no folder in it, so the data may move."""
+        return {"shard": self.shard.path.name, "shard_tokens": self.shard.tokens, "offset": self.offset + batch_tokens}
+
+
+def plan_batches(
+    train_files: str,
+    batch_tokens: int,
+    steps: int,
+    *,
+    repeat: bool = False,
+    done: int = 0,
+    position: dict | None = None,
+) -> list[Batch]:
+    """The batches of the steps after `done`, from a checkpoint's position on. Refuses if they are too few."""
+    shards = find_shards(train_files)
+
+    def batches_of(shard: Shard, start: int = 0) -> Iterator[Batch]:
+        # The recipe drops the rest of a shard once position + batch + 1 reaches its length.
+        return (Batch(shard, offset) for offset in range(start, shard.tokens - batch_tokens - 1, batch_tokens))
+
+    batches: Iterator[Batch] = chain.from_iterable(map(batches_of, shards))
+    if position and shards:
+        index = _index_of(position, shards, train_files)
+        batches = chain(batches_of(shards[index], position["offset"]), *map(batches_of, shards[index + 1 :]))
+    if repeat:
+        batches = chain(batches, cycle(chain.from_iterable(map(batches_of, shards))))
+    plan = list(islice(batches, steps - done))
+    if len(plan) == steps - done:
+        return plan
+
+    enough_for, needed = done + len(plan), fineweb.shards_for(steps, batch_tokens)
+    cause = f"train_files {train_files} matches no file"
+    cure = "point it at shards; python data/tokenize_text.py makes them from your text"
+    if shards:
+        cause = f"train_files {train_files} holds {enough_for} steps of {batch_tokens} tokens, too little for {steps}"
+        cure = f"pass --steps {enough_for}, or --repeat_data true" if enough_for else "lower batch_tokens or add text"
+    if fineweb.is_fineweb(train_files) and len(shards) < needed <= fineweb.TRAIN_SHARDS:
+        cure = f"run: {fineweb.fetch_command(train_files, needed)}"
+    raise Refusal(f"{cause}; {cure}")
+
+
+def _index_of(position: dict, shards: list[Shard], train_files: str) -> int:
+    for index, shard in enumerate(shards):
+        if (shard.path.name, shard.tokens) == (position["shard"], position["shard_tokens"]):
+            return index
+    raise Refusal(
+        f"the checkpoint stopped in {position['shard']} of {position['shard_tokens']:,} tokens, which is not among "
+        f"train_files {train_files}; restore that shard, or start a new run from these weights with --init_from"
+    )
+
+
+def check_ids(plan: list[Batch], vocab_size: int) -> None:
+    """Read through the shards that the run will use. The ranks of a node share the work."""
+    shards = list(dict.fromkeys(batch.shard for batch in plan))
+    for shard in shards[ranks.local_rank() :: ranks.local_count()]:
+        shard.check_ids(vocab_size)
+
+
+def as_rows(tokens: np.ndarray, seq_len: int) -> Tensor:
+    """[2, rows, seq_len] int64: the inputs, and the targets, which are the same tokens one place on."""
+    return torch.from_numpy(np.stack([tokens[:-1], tokens[1:]], dtype=np.int64)).view(2, -1, seq_len)
+
+
+def load_batches(plan: list[Batch], batch_tokens: int, seq_len: int, device: torch.device) -> Iterator[Tensor]:
+    """This rank's contiguous share of each batch. A thread reads the next one while the current one trains."""
+    share, rank = batch_tokens // ranks.count(), ranks.rank()
+
+    def read(batch: Batch) -> Tensor:
+        rows = as_rows(batch.shard.read(batch.offset + rank * share, share + 1), seq_len)
+        if device.type != "cuda":
+            return rows
+        with torch.cuda.device(device):  # a new thread would otherwise open a context on GPU 0
+            return rows.pin_memory()
+
+    with ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(read, batch) for batch in plan)
+        following = next(reads, None)
+        while following:
+            current, following = following, next(reads, None)
+            yield current.result().to(device, non_blocking=True)
+
+
+def validation_rows(val_files: str, val_tokens: int, seq_len: int, vocab_size: int) -> Tensor:
+    """The first val_tokens of the validation shards, on the CPU: the same on every rank."""
+    shards = find_shards(val_files)
+    if not shards:
+        cure = f"run: {fineweb.fetch_command(val_files, 0)}" if fineweb.is_fineweb(val_files) else "point it at a shard"
+        raise Refusal(f"val_files {val_files} matches no file; {cure}")
+    total = sum(shard.tokens for shard in shards)
+    if total <= val_tokens:
+        most = (total - 1) // seq_len * seq_len
+        cure = f"pass --val_tokens {most}" if most > 0 else "lower seq_len or add text"
+        raise Refusal(f"val_files {val_files} holds {total} tokens, too few for val_tokens {val_tokens}; {cure}")
+    parts, missing = [], val_tokens + 1
+    for shard in shards:
+        if missing:
+            shard.check_ids(vocab_size)
+            parts.append(shard.read(0, min(missing, shard.tokens)))
+            missing -= len(parts[-1])
+    return as_rows(np.concatenate(parts), seq_len)

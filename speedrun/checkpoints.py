@@ -1,0 +1,158 @@
+"""Checkpoints: one file each, written atomically, the same for any number of ranks. See docs/checkpoints.md."""
+
+import os
+import pickle
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from speedrun.errors import Refusal
+
+FORMAT = 1
+Checkpoint = dict[str, Any]
+
+
+class Damaged(Refusal):
+    """A file that torch.load cannot read."""
+
+
+def listed(folder: Path) -> dict[int, Path]:
+    """A folder's checkpoints by step, oldest first."""
+    matches = ((re.fullmatch(r"checkpoint_(\d+)\.pt", path.name), path) for path in folder.glob("checkpoint_*.pt"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file so that a kill, a power cut or a full disk leaves the old one or the new one, never a part."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def save(folder: Path, checkpoint: Checkpoint, keep: int) -> Path:
+    """Write a checkpoint, and only then remove all but the newest `keep`."""
+    step = checkpoint["step"]
+    path = folder / f"checkpoint_{step:06d}.pt"
+    for leftover in folder.glob("checkpoint_*.pt.partial"):
+        leftover.unlink()
+    try:
+        with replacing(path) as file:
+            torch.save({"format": FORMAT, **checkpoint}, file)
+    except (OSError, RuntimeError) as error:  # torch.save raises its own error while handling the file's
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise Refusal(
+            f"cannot write {path}: {cause}; earlier checkpoints are intact, so free some disk space and pass --resume true"
+        ) from None
+    for old in [file for at, file in listed(folder).items() if at <= step][:-keep]:
+        old.unlink()
+    return path
+
+
+def load(path: Path) -> dict[str, Any]:
+    """A checkpoint or a state dict, mapped on the CPU."""
+    if not path.is_file():
+        raise Refusal(f"{path} does not exist; give a checkpoint, a state dict or a run's folder")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except PermissionError:
+        raise
+    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged, or is not a checkpoint or a state dict; use another file")
+    if content.get("format", FORMAT) != FORMAT:
+        raise Refusal(f"{path} has format {content['format']}, and this version reads {FORMAT}; update the trainer")
+    return content
+
+
+def newest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest complete checkpoint, if the folder has any, and the damaged ones that were passed over."""
+    damaged = []
+    for path in reversed(listed(folder).values()):
+        try:
+            return load(path), damaged
+        except Damaged:
+            damaged.append(path)
+    if damaged:
+        raise Refusal(f"every checkpoint in {folder} is damaged; restore one, or start again in another out_dir")
+    return None, []
+
+
+def read_weights(source: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights in a state dict, a checkpoint or a run's newest checkpoint, and their settings if it has them."""
+    path = Path(source).expanduser()
+    content = newest(path)[0] if path.is_dir() else load(path)
+    if content is None:
+        raise Refusal(f"{path} holds no checkpoint; give the out_dir of a run that has saved one")
+    weights = content["model"] if isinstance(content.get("model"), dict) else content
+    if "embed.weight" not in weights and "_orig_mod.embed.weight" not in weights:
+        raise Refusal(f"{path} holds no embed.weight, so it is not this trainer's model; use another file")
+    weights = {name.removeprefix("_orig_mod."): value for name, value in weights.items()}  # torch.compile's prefix
+    return {name: value for name, value in weights.items() if not name.endswith("angular_freq")}, content.get(
+        "settings", {}
+    )
+
+
+def model_sizes(weights: dict[str, Tensor]) -> dict[str, int]:
+    """The settings that a state dict was made with."""
+    vocab_size, model_dim = weights["embed.weight"].shape
+    layers = {name.split(".")[1] for name in weights if name.startswith("blocks.")}
+    return {"vocab_size": vocab_size, "num_layers": len(layers), "model_dim": model_dim}
+
+
+def require_same(saved: dict[str, Any], settings: object, source: str | Path) -> None:
+    for name, value in saved.items():
+        if value != (now := getattr(settings, name)):
+            raise Refusal(f"{name} is {now}, but {source} was trained with {value}; pass --{name} {value}")
+
+
+def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str | Path) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise Refusal(f"{source} does not fit the model: {error}; use weights from this trainer") from None
+
+
+def optimizer_state(optimizers: Sequence[Optimizer]) -> dict[str, dict[str, Tensor]]:
+    """All optimizer state by parameter name, on the CPU. Every rank must call it, since Muon gathers its own."""
+    result = {}
+    for optimizer in optimizers:
+        state = optimizer.state_dict()
+        for index, name in _names(state["param_groups"]):
+            if index in state["state"]:
+                result[name] = {key: value.cpu() for key, value in state["state"][index].items()}
+    return result
+
+
+def load_optimizer_state(optimizers: Sequence[Optimizer], saved: dict[str, dict[str, Tensor]]) -> None:
+    for optimizer in optimizers:
+        groups = Optimizer.state_dict(optimizer)["param_groups"]
+        state = {
+            index: {key: value.clone() for key, value in saved[name].items()}  # not views of the mapped file
+            for index, name in _names(groups)
+            if name in saved
+        }
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _names(groups: list[dict[str, Any]]) -> Iterator[tuple[int, str]]:
+    for group in groups:
+        yield from zip(group["params"], group["param_names"], strict=True)

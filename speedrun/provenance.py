@@ -1,0 +1,36 @@
+"""What a log needs so that its run can be repeated: source, versions and hardware."""
+
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+import bitsparse
+from speedrun import ranks
+from speedrun.memory import GIB
+
+
+def source(script: Path) -> str:
+    """The training script, then every file of both packages."""
+    files = {script.name: script}
+    for package in (Path(__file__).parent, Path(bitsparse.__file__).parent):
+        files |= {str(path.relative_to(package.parent)): path for path in sorted(package.rglob("*.py"))}
+    return (
+        "\n".join(f"{'=' * 20} {name}\n{path.read_text(encoding='utf-8')}" for name, path in files.items()) + "=" * 20
+    )
+
+
+def versions() -> str:
+    triton = next((found.version for found in importlib.metadata.distributions(name="triton")), "absent")
+    return f"Python {platform.python_version()}, torch {torch.__version__}, CUDA {torch.version.cuda}, Triton {triton}"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        chip = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / GIB:.1f} GiB)"
+    else:
+        chip = f"CPU ({platform.machine()}, {torch.get_num_threads()} of {os.cpu_count()} threads)"
+    return f"{ranks.count()} x {chip}, {torch.distributed.get_backend()}, {platform.platform()}"

@@ -1,0 +1,70 @@
+"""Token shards: 256 little-endian int32 (magic, version, token count, zeros), then the tokens as uint16."""
+
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from speedrun.errors import Refusal
+
+MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
+TOKEN = np.dtype("<u2")
+BLOCK_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    tokens: int
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        found = np.fromfile(self.path, TOKEN, count, offset=HEADER_BYTES + start * TOKEN.itemsize)
+        if len(found) != count:
+            raise Refusal(f"{self.path} shrank while it was in use; restore it")
+        return found
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        for start in range(0, self.tokens, BLOCK_TOKENS):
+            yield self.read(start, min(BLOCK_TOKENS, self.tokens - start))
+
+    def check_ids(self, vocab_size: int) -> None:
+        largest = max((int(block.max()) for block in self.blocks()), default=0)
+        if largest >= vocab_size:
+            raise Refusal(
+                f"{self.path} holds token id {largest}, beyond vocab_size {vocab_size}; "
+                f"set vocab_size to {largest + 1} or more, or use shards made for this vocabulary"
+            )
+
+
+def header(tokens: int) -> bytes:
+    return np.array([MAGIC, VERSION, tokens], "<i4").tobytes().ljust(HEADER_BYTES, b"\0")
+
+
+def write_shard(path: Path, tokens: np.ndarray) -> None:
+    path.write_bytes(header(len(tokens)) + tokens.astype(TOKEN).tobytes())
+
+
+def open_shard(path: Path) -> Shard:
+    with path.open("rb") as file:
+        start = file.read(HEADER_BYTES)
+    again = "download it again with data/cached_fineweb10B.py or make it again with data/tokenize_text.py"
+    if not header(0)[:8].startswith(start[:8]):
+        raise Refusal(
+            f"{path} is not a token shard; unpack it if it is compressed, or convert text with data/tokenize_text.py"
+        )
+    if len(start) < HEADER_BYTES:
+        raise Refusal(f"{path} is cut short inside its header; {again}")
+    tokens = int.from_bytes(start[8:12], "little")
+    size, expected = path.stat().st_size, HEADER_BYTES + tokens * TOKEN.itemsize
+    if size != expected:
+        fault = "is cut short" if size < expected else "is longer than its header says"
+        raise Refusal(f"{path} {fault}: {size:,} bytes where {tokens:,} tokens take {expected:,}; {again}")
+    return Shard(path, tokens)
+
+
+def find_shards(pattern: str) -> list[Shard]:
+    """The shards that a glob matches, in name order."""
+    return [open_shard(Path(path)) for path in sorted(glob.glob(os.path.expanduser(pattern)))]

@@ -1,0 +1,57 @@
+"""The trainer against the numbers of the original recipe's code."""
+
+import pytest
+import toy
+import torch
+
+import train_gpt
+from speedrun import batches, ranks
+
+ARMS = [(cache, lean) for lean in (False, True) for cache in ("dense", "bitsparse", "checkpoint")]
+
+
+def assert_golden_run(settings):
+    assert toy.losses(settings, "val_loss") == pytest.approx(toy.GOLDEN["val_loss"], abs=0.015)
+    before, after = toy.golden_weights(), toy.final_weights(settings)
+    changes = {name: (after[name].float() - before[name].float()).norm().item() for name in after}
+    assert changes == pytest.approx(toy.GOLDEN["weight_change_norm"], rel=0.05)
+
+
+def assert_golden_gradients(settings, device):
+    settings = train_gpt.Settings(**settings)
+    plan = batches.plan_batches(settings.train_files, settings.batch_tokens, 1)
+    inputs, targets = next(batches.load_batches(plan, settings.batch_tokens, settings.seq_len, device))
+    with ranks.joined(device):
+        model = train_gpt.build_model(settings, device)
+        train_gpt.batch_gradients(model, inputs, targets, settings.microbatch_rows(1))
+    norms = {name: parameter.grad.float().norm().item() for name, parameter in model.named_parameters()}
+    assert norms == pytest.approx(toy.GOLDEN["first_step_grad_norm"], rel=0.02)
+
+
+@pytest.mark.parametrize(("cache", "lean"), ARMS)
+def test_ten_steps(tmp_path, cache, lean):
+    settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean)
+    toy.train_here(settings)
+    assert_golden_run(settings)
+
+
+@pytest.mark.parametrize(("cache", "lean"), ARMS)
+@pytest.mark.parametrize("microbatch_seqs", [8, 3])
+def test_first_gradients(tmp_path, cache, lean, microbatch_seqs):
+    settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean, microbatch_seqs=microbatch_seqs)
+    assert_golden_gradients(settings, toy.CPU)
+
+
+def test_two_ranks_with_sign_packing_and_microbatches(tmp_path):
+    settings = toy.golden_run(tmp_path, lean=False, sign_packing=True, microbatch_seqs=2)
+    toy.train(settings, toy.on_ranks(2))
+    assert_golden_run(settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cache", "lean"), ARMS)
+def test_on_a_gpu_through_nccl(tmp_path, cache, lean):
+    settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean, microbatch_seqs=4)
+    toy.train_here(settings, torch.device("cuda", 0))
+    assert_golden_run(settings)
+    assert_golden_gradients(settings, torch.device("cuda", 0))

@@ -1,0 +1,606 @@
+"""Train the Modded-NanoGPT speedrun's GPT, keeping its feed-forward activations with BitSparse.
+
+    torchrun --nproc_per_node=8 train_gpt.py
+    python train_gpt.py --config configs/short.toml --ffn_cache dense --out_dir runs/short_dense
+
+The recipe reads top to bottom: settings, model, optimizers, one step, validation, the loop.
+"""
+
+import json
+import math
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from torch.utils.checkpoint import checkpoint
+
+import bitsparse
+from speedrun import batches, checkpoints, fineweb, memory, provenance, ranks, runlog, signals
+from speedrun.config import read_settings, setting
+from speedrun.errors import Refusal
+
+HEAD_DIM = 128
+ATTENTION_SCALE = 0.12
+SOFTCAP = 15.0
+NORM_EPSILON = torch.finfo(torch.float32).eps
+
+# ---------------------------------------------------------------------------------------------------------- settings
+
+
+@dataclass(frozen=True)
+class Settings:
+    train_files: str = setting(fineweb.TRAIN_FILES, "glob of training shards, read in name order")
+    val_files: str = setting(fineweb.VAL_FILES, "glob of validation shards")
+    repeat_data: bool = setting(False, "start the training shards again when they run out")
+
+    vocab_size: int = setting(50304, "rows of the embedding and the head", least=1, most=65536)
+    num_layers: int = setting(12, "blocks", least=1)
+    model_dim: int = setting(768, "width, a multiple of 128", least=HEAD_DIM)
+    seq_len: int = setting(1024, "tokens in a row", least=1)
+
+    batch_tokens: int = setting(524288, "tokens in a step, over all ranks", least=1)
+    microbatch_seqs: int = setting(64, "most rows in one forward and backward pass", least=1)
+    steps: int = setting(3350, "optimizer steps; the learning rates reach 0 at the end", least=1)
+    seed: int = setting(0, "seed of the initial weights", least=0, most=2**63 - 1)
+
+    val_tokens: int = setting(10485760, "tokens in a validation", least=1)
+    val_every: int = setting(125, "steps between validations; 0 for the first and last only", least=0)
+    val_every_late: int = setting(25, "steps between further validations in the last tenth; 0 for none", least=0)
+
+    ffn_cache: Literal["dense", "bitsparse", "checkpoint"] = setting("bitsparse", "dense, bitsparse or checkpoint")
+    arena_density: float = setting(0.25, "arena size, as a share of one dense hidden tensor a layer", least=0, most=1)
+    sign_packing: bool = setting(False, "store BitSparse values in 15 bits")
+    lean: bool = setting(True, "chunked loss head; norms and rotary recomputed in backward")
+    compile: bool = setting(True, "torch.compile the model, or with lean its dense or checkpointed MLP")
+    memory_cap_gb: float = setting(0.0, "GiB that PyTorch may take on each GPU; 0 for all", least=0)
+
+    init_from: str = setting("", "state dict, checkpoint or run folder with the initial weights")
+    out_dir: str = setting("runs/speedrun", "folder for log.txt, metrics.jsonl and checkpoints")
+    save_every: int = setting(250, "steps between checkpoints; 0 to save only at the end or when stopped", least=0)
+    keep_checkpoints: int = setting(2, "newest checkpoints to keep", least=1)
+    resume: bool = setting(False, "continue from the newest checkpoint in out_dir")
+
+    wandb: bool | Literal["online", "offline"] = setting(False, "online, offline, or true to follow WANDB_MODE")
+    wandb_project: str = setting("bitsparse", "wandb project")
+    wandb_group: str = setting("", "wandb group; by default made from the model's size, the steps and the batch")
+
+    def __post_init__(self) -> None:
+        units = {"model_dim": ("the head size", HEAD_DIM)}
+        units["batch_tokens"] = units["val_tokens"] = ("seq_len", self.seq_len)
+        for name, (what, unit) in units.items():
+            if (value := getattr(self, name)) % unit:
+                nearest = max(1, value // unit) * unit
+                raise Refusal(f"{name} {value} is not a multiple of {what}, {unit}; try --{name} {nearest}")
+
+    def microbatch_rows(self, world_size: int) -> int:
+        """The most rows, up to microbatch_seqs, that divide a rank's share: every pass then has one shape."""
+        rows = self.batch_tokens // self.seq_len
+        if rows % world_size:
+            raise Refusal(
+                f"a batch of {rows} rows does not divide among {world_size} ranks; "
+                f"use a rank count that divides {rows}, or make batch_tokens a multiple of {world_size * self.seq_len}"
+            )
+        rows //= world_size
+        return max(size for size in range(1, min(rows, self.microbatch_seqs) + 1) if rows % size == 0)
+
+    def validates_at(self, step: int) -> bool:
+        late = self.val_every_late if self.val_every and 10 * step >= 9 * self.steps else 0
+        return step in (0, self.steps) or any(every and step % every == 0 for every in (self.val_every, late))
+
+    def saves_at(self, step: int) -> bool:
+        return step == self.steps or (self.save_every > 0 and step % self.save_every == 0)
+
+
+FIXED_ON_RESUME = ("vocab_size", "num_layers", "model_dim", "seq_len", "batch_tokens")
+
+# ------------------------------------------------------------------------------------------------------------- model
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=NORM_EPSILON)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gains = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (rms_norm(x) * self.gains).type_as(x)
+
+
+class Linear(nn.Module):
+    """Parameters stay in fp32 and are cast to the activations' type at use."""
+
+    def __init__(self, fan_in: int, fan_out: int, zero: bool = False) -> None:
+        super().__init__()
+        shape = (fan_out, fan_in)
+        self.weight = nn.Parameter(torch.zeros(shape) if zero else torch.randn(shape) * math.sqrt(0.33 / fan_in))
+        self.bias = nn.Parameter(torch.zeros(fan_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.type_as(x), self.bias.type_as(x))
+
+
+class Rotary(nn.Module):
+    """Turns channel i with channel i + 64. Half of the pairs have frequency 0 and stay as they are."""
+
+    angular_freq: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        turning = 1024.0 ** -torch.linspace(0, 1, HEAD_DIM // 4)
+        self.register_buffer("angular_freq", F.pad(turning, (0, HEAD_DIM // 4)), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        positions = torch.arange(x.size(1), dtype=torch.float32, device=x.device)
+        angle = positions[:, None, None] * self.angular_freq
+        cos, sin = angle.cos(), angle.sin()
+        a, b = x.float().chunk(2, dim=-1)
+        return torch.cat([a * cos + b * sin, b * cos - a * sin], dim=-1).type_as(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q, self.k, self.v = Linear(width, width), Linear(width, width), Linear(width, width)
+        self.proj = Linear(width, width, zero=True)
+        self.rotary = Rotary()
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (linear(x).unflatten(-1, (-1, HEAD_DIM)) for linear in (self.q, self.k, self.v))
+        q, k = self.rotary(rms_norm(q).type_as(x)), self.rotary(rms_norm(k).type_as(x))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=ATTENTION_SCALE)
+        return self.proj(y.transpose(1, 2).flatten(2))
+
+    def lean_forward(self, x: Tensor) -> Tensor:
+        from speedrun import lean
+
+        weight = torch.cat([self.q.weight, self.k.weight, self.v.weight]).type_as(x)
+        bias = torch.cat([self.q.bias, self.k.bias, self.v.bias]).type_as(x)
+        qkv = F.linear(x, weight, bias).unflatten(-1, (3, -1, HEAD_DIM))
+        return self.proj(lean.attention(qkv, self.rotary.angular_freq, ATTENTION_SCALE))
+
+
+def dense_ffn(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor, b_down: Tensor) -> Tensor:
+    return F.linear(F.linear(x, w_up, b_up).relu().square(), w_down, b_down)
+
+
+def checkpointed_ffn(x: Tensor, *parameters: Tensor) -> Tensor:
+    return checkpoint(dense_ffn, x, *parameters, use_reentrant=False, preserve_rng_state=False)
+
+
+class MLP(nn.Module):
+    """Up, ReLU, square, down. This is the only place that ffn_cache changes."""
+
+    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+        super().__init__()
+        self.fc = Linear(settings.model_dim, 4 * settings.model_dim)
+        self.proj = Linear(4 * settings.model_dim, settings.model_dim, zero=True)
+        self.arena, self.sign_packing = arena, settings.sign_packing
+        self.plain_ffn: Callable[..., Tensor] = checkpointed_ffn if settings.ffn_cache == "checkpoint" else dense_ffn
+        if settings.compile and settings.lean and arena is None:
+            self.plain_ffn = torch.compile(self.plain_ffn, fullgraph=True, dynamic=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        w_up, w_down, b_up, b_down = (
+            p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias, self.proj.bias)
+        )
+        if self.arena is None:
+            return self.plain_ffn(x, w_up, w_down, b_up, b_down)
+        return bitsparse.ffn(
+            x, w_up, w_down, b_up, b_down, activation="relu2", arena=self.arena, sign_packing=self.sign_packing
+        )
+
+
+class Block(nn.Module):
+    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+        super().__init__()
+        self.norm1, self.attn = RMSNorm(settings.model_dim), Attention(settings.model_dim)
+        self.norm2, self.mlp = RMSNorm(settings.model_dim), MLP(settings, arena)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+        super().__init__()
+        self.lean, self.arena = settings.lean, arena
+        self.embed = nn.Embedding(settings.vocab_size, settings.model_dim).bfloat16()  # so all activations are bf16
+        self.norm1 = RMSNorm(settings.model_dim)
+        self.blocks = nn.ModuleList(Block(settings, arena) for _ in range(settings.num_layers))
+        self.norm2 = RMSNorm(settings.model_dim)
+        self.proj = Linear(settings.model_dim, settings.vocab_size, zero=True)
+
+    def trunk(self, tokens: Tensor) -> Tensor:
+        x = self.norm1(self.embed(tokens))
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        z = self.proj(self.norm2(x)).float()
+        return SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The loss, summed over tokens."""
+        if self.lean:
+            return self.lean_forward(tokens, targets)
+        return F.cross_entropy(self.logits(self.trunk(tokens)).flatten(0, 1), targets.flatten(), reduction="sum")
+
+    def lean_forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The same loss, from pieces that keep less for backward. Each branch adds the one before it to the stream."""
+
+        from speedrun import lean
+
+        def head(x: Tensor) -> Tensor:
+            return lean.head_loss(x, self.proj.weight, self.proj.bias, targets, SOFTCAP)
+
+        stream = lean.embed(tokens, self.embed.weight, self.norm1.gains)
+        pending: list[Any] = [None]  # handed over with pop(), so that no name here outlives the addition
+        for block in cast(Iterable[Block], self.blocks):
+            stream, *pending = lean.branch(stream, pending.pop(), block.norm1.gains, block.attn.lean_forward)
+            stream, *pending = lean.branch(stream, pending.pop(), block.norm2.gains, block.mlp)
+        return lean.branch(stream, pending.pop(), self.norm2.gains, head)[1]
+
+
+def build_model(settings: Settings, device: torch.device) -> GPT:
+    """The model with its initial weights, and in model.arena an arena for one microbatch if it uses BitSparse."""
+    arena = None
+    if settings.ffn_cache == "bitsparse":
+        tokens = settings.microbatch_rows(ranks.count()) * settings.seq_len
+        dense_bytes = settings.num_layers * tokens * 4 * settings.model_dim * torch.bfloat16.itemsize
+        arena = bitsparse.Arena(int(settings.arena_density * dense_bytes), device)
+    torch.manual_seed(settings.seed)
+    model = GPT(settings, arena)  # drawn on the CPU, so a seed means the same on any device
+    if settings.init_from:
+        weights, _ = checkpoints.read_weights(settings.init_from)
+        checkpoints.require_same(checkpoints.model_sizes(weights), settings, settings.init_from)
+        checkpoints.load_weights(model, weights, settings.init_from)
+    model.to(device)
+    if settings.compile and not settings.lean:
+        model.compile(fullgraph=True, dynamic=False)
+    return model
+
+
+# -------------------------------------------------------------------------------------------------------- optimizers
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in a stack towards 1, by Newton-Schulz iteration in bf16."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16, memory_format=torch.contiguous_format)
+    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(12):
+        a = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(a, a, a, beta=-1.5, alpha=0.5), x, beta=2)  # 2 X + (0.5 A² - 1.5 A) X
+    return x.mT if tall else x
+
+
+class Muon(Optimizer):
+    """Orthogonalized momentum. Matrices of one shape form a stack, and each rank works on its share of each stack."""
+
+    def __init__(self, matrices: Iterable[tuple[str, Tensor]], lr: float, weight_decay: float, momentum: float) -> None:
+        by_shape: dict[torch.Size, list[tuple[str, Tensor]]] = {}
+        for name, matrix in matrices:
+            by_shape.setdefault(matrix.shape, []).append((name, matrix))
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__([{"params": named} for named in by_shape.values()], defaults)
+        for group in self.param_groups:
+            for matrix in self.mine(group):
+                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+
+    @staticmethod
+    def mine(group: dict[str, Any]) -> list[Tensor]:
+        return group["params"][ranks.share(len(group["params"]))]
+
+    def stack_mine(self, group: dict[str, Any], of: Callable[[Any], Tensor]) -> Tensor:
+        mine, first = self.mine(group), group["params"][0]
+        return torch.stack([of(matrix) for matrix in mine]) if mine else first.new_empty(0, *first.shape)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            matrices, lr, momentum = group["params"], group["lr"], group["momentum"]
+            directions = self.stack_mine(group, lambda matrix: matrix.grad)
+            if buffers := [self.state[matrix]["momentum"] for matrix in self.mine(group)]:
+                torch._foreach_lerp_(buffers, directions.unbind(), 1 - momentum)
+                torch._foreach_lerp_(directions.unbind(), buffers, momentum)
+            updates = ranks.gather_stack(orthogonalize(directions), len(matrices))
+            rows, columns = matrices[0].shape
+            torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
+            torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of all ranks, so all must call it."""
+        result = super().state_dict()
+        for group, packed in zip(self.param_groups, result["param_groups"], strict=True):
+            mine = self.stack_mine(group, lambda matrix: self.state[matrix]["momentum"])
+            buffers = ranks.gather_stack(mine, len(group["params"])).cpu()
+            result["state"] |= {index: {"momentum": buffers[at]} for at, index in enumerate(packed["params"])}
+        return result
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        mine = [index for group in state_dict["param_groups"] for index in self.mine(group)]
+        super().load_state_dict(state_dict | {"state": {index: state_dict["state"][index] for index in mine}})
+
+
+def build_optimizers(model: GPT) -> list[Optimizer]:
+    """Stepping them needs the process group: see speedrun.ranks.joined."""
+    named = list(model.named_parameters())
+    matrices = [(name, p) for name, p in named if name.startswith("blocks.") and p.ndim == 2]
+    groups = [
+        {"params": [("embed.weight", model.embed.weight)], "lr": 0.3},
+        {"params": [("proj.weight", model.proj.weight)], "lr": 1 / 320},
+        {"params": [(name, p) for name, p in named if p.ndim == 1], "lr": 0.01},
+    ]
+    optimizers = [
+        Muon(matrices, lr=0.035, weight_decay=0.025, momentum=0.95),
+        AdamW(groups, betas=(0.8, 0.95), eps=1e-10, weight_decay=0, fused=True),
+    ]
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["initial_lr"] = group["lr"]
+    return optimizers
+
+
+# ---------------------------------------------------------------------------------------------------------- one step
+
+
+def forward(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
+    if model.arena is not None:
+        model.arena.reset()
+    return model(inputs, targets)
+
+
+def forward_backward(model: GPT, inputs: Tensor, targets: Tensor, sum_over_ranks: bool = False) -> Tensor:
+    """Add one microbatch to the gradients, and return its summed loss."""
+    loss = forward(model, inputs, targets)
+    with ranks.summing_gradients(model.parameters()) if sum_over_ranks else nullcontext():
+        loss.backward()
+    return loss.detach()
+
+
+def batch_gradients(model: GPT, inputs: Tensor, targets: Tensor, rows: int, stop: Callable[[], int] = int) -> Tensor:
+    """Gradients summed over microbatches and ranks; returns this rank's summed loss.
+
+    A rank that is asked to stop skips to its last microbatch, where the others wait for it. The step is then void.
+    """
+    *early, last = zip(inputs.split(rows), targets.split(rows), strict=True)
+    losses = [forward_backward(model, *microbatch) for microbatch in early if not stop()]
+    return torch.stack([*losses, forward_backward(model, *last, sum_over_ranks=True)]).sum(dtype=torch.float64)
+
+
+def update(optimizers: list[Optimizer], step: int, steps: int) -> None:
+    """Apply and clear the gradients. The rates hold for 30% of the run, then fall in a line; step counts from 0."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * min(1, (1 - step / steps) / 0.7)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+# -------------------------------------------------------------------------------------------------------- validation
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, and no second compilation for the sake of that."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def validation_loss(model: GPT, settings: Settings, val: Tensor, stop: Callable[[], int] = int) -> float | None:
+    """The mean loss over all of val, or None if any rank was asked to stop."""
+    device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
+    mine = val[:, ranks.share(val.size(1))]
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    at = 0
+    while at < mine.size(1) and not stop():
+        size = rows if at + rows <= mine.size(1) else 1  # leftovers go singly, as eager logits are large
+        inputs, targets = mine[:, at : at + size].contiguous().to(device)
+        # A compiled model runs its training graph, and what that keeps for backward is dropped.
+        with nullcontext() if settings.compile and not settings.lean and size == rows else inference():
+            total += forward(model, inputs, targets).detach()
+        at += size
+    loss, stopped = ranks.gather([total.item(), stop()], device).sum(0).tolist()
+    return None if stopped else loss / val[0].numel()
+
+
+def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
+    """The share of each layer's hidden activations that is not zero, on the first four rows of val."""
+    shares: list[Tensor] = []
+    mlps = [module for module in model.modules() if isinstance(module, MLP)]
+    hooks = [mlp.register_forward_pre_hook(lambda m, x: shares.append((m.fc(*x) > 0).float().mean())) for mlp in mlps]
+    with inference():
+        for inputs, targets in val[:, :4].to(model.proj.weight.device).transpose(0, 1):
+            forward(model, inputs[None], targets[None])
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(shares).view(-1, len(mlps)).mean(0).tolist()
+
+
+# ---------------------------------------------------------------------------------------------------------- the loop
+
+
+def starting_point(settings: Settings) -> tuple[checkpoints.Checkpoint, list[str]]:
+    """The checkpoint to continue from, or its equal for a new run, and what the log should say about it."""
+    out_dir = Path(settings.out_dir)
+    new = {"step": 0, "train_time_s": 0.0, "data": None, "wandb_id": secrets.token_hex(8)}
+    if not settings.resume:
+        runlog.require_unused(out_dir)
+        return new, []
+    saved, damaged = checkpoints.newest(out_dir)
+    if saved is None:
+        return new, [f"no checkpoint in {out_dir}: starting from step 0"]
+    checkpoints.require_same({name: saved["settings"][name] for name in FIXED_ON_RESUME}, settings, out_dir)
+    if saved["step"] > settings.steps:
+        raise Refusal(f"steps is {settings.steps}, but {out_dir} has reached step {saved['step']}; raise steps")
+    before, now = saved["settings"] | {"resume": True}, asdict(settings)
+    notes = [f"warning: {path} is damaged" for path in damaged] + [f"resuming after step {saved['step']}"]
+    return saved, notes + [
+        f"changed: {key} from {old} to {now[key]}" for key, old in before.items() if now.get(key, old) != old
+    ]
+
+
+def describe(settings: Settings, device: torch.device, log: runlog.RunLog) -> None:
+    rows, width = settings.microbatch_rows(ranks.count()), settings.model_dim
+    ffn = f"{settings.ffn_cache} in PyTorch"
+    if settings.ffn_cache == "bitsparse":
+        ffn = (
+            f"bitsparse, {bitsparse.ops.kernel_path(rows * settings.seq_len, width, 4 * width, torch.bfloat16, device)}"
+        )
+    rest = "compiled PyTorch" if settings.compile else "PyTorch"
+    if settings.lean:
+        rest = "lean, in Triton" if device.type == "cuda" else "lean, in PyTorch"
+    log.say(provenance.source(Path(__file__)), console=False)
+    log.say(f"settings: {json.dumps(asdict(settings))}")
+    log.say(f"versions: {provenance.versions()}\nhardware: {provenance.hardware(device)}")
+    log.say(
+        f"kernels: feed-forward: {ffn}; norms, rotary and head: {rest}\nmicrobatch: {rows} rows of {settings.seq_len}"
+    )
+
+
+def warm_up(model: GPT, settings: Settings, val: Tensor) -> int:
+    """Compile off the clock, and learn early whether a microbatch fits. On a CPU, returns the bytes that it keeps."""
+    device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
+    inputs, targets = val[:, torch.arange(rows) % val.size(1)].contiguous().to(device)
+    forward_backward(model, inputs, targets, sum_over_ranks=True)
+    model.zero_grad()
+    if device.type == "cuda":
+        return 0
+    return memory.kept_for_backward(lambda: forward(model, inputs, targets)) + (
+        model.arena.nbytes if model.arena else 0
+    )
+
+
+def measure_step(
+    model: GPT, loss: Tensor, kept_bytes: int, stop: Callable[[], int]
+) -> tuple[float, int, dict[str, float]]:
+    """The step's one wait for the device: the loss of all ranks, any request to stop, and the worst rank's memory."""
+    mine = {"peak_mib": (kept_bytes or memory.take_peak(loss.device)) / memory.MIB}
+    if model.arena is not None:
+        stats = model.arena.stats()  # of the last microbatch
+        mine["arena_mib"] = stats.capacity_bytes / memory.MIB
+        mine["arena_used_mib"] = stats.used_bytes / memory.MIB
+        mine["arena_demand_mib"] = stats.demand_bytes / memory.MIB
+        mine["arena_miss_share"] = stats.missed_tiles / max(1, stats.tiles)
+    everyone = ranks.gather([loss.item(), stop(), *mine.values()], loss.device)
+    stopped, *worst = everyone[:, 1:].amax(0).tolist()
+    return everyone[:, 0].sum().item(), int(stopped), dict(zip(mine, worst, strict=True))
+
+
+def require_finite(value: float, what: str, step: int) -> None:
+    if not math.isfinite(value):
+        raise Refusal(
+            f"{what} is {value} at step {step}, so the run stops and its checkpoints stay as they are; "
+            "check the data and init_from, then pass --resume true"
+        )
+
+
+def train(settings: Settings, device: torch.device) -> int:
+    """Run to the end, or until a signal. Returns the exit code."""
+    rows = settings.microbatch_rows(ranks.count())
+    start, notes = starting_point(settings)
+    step, position = start["step"], start["data"]
+    plan = batches.plan_batches(
+        settings.train_files,
+        settings.batch_tokens,
+        settings.steps,
+        repeat=settings.repeat_data,
+        done=step,
+        position=position,
+    )
+    val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
+    batches.check_ids(plan, settings.vocab_size)
+
+    if settings.memory_cap_gb:
+        memory.cap(settings.memory_cap_gb, device)
+    model = build_model(replace(settings, init_from="") if "model" in start else settings, device)
+    optimizers = build_optimizers(model)
+    if "model" in start:
+        checkpoints.load_weights(model, start.pop("model"), settings.out_dir)
+        checkpoints.load_optimizer_state(optimizers, start.pop("optimizer"))
+    if (ranks.gather([step], device) != step).any():
+        raise Refusal(
+            f"the ranks found different checkpoints in {settings.out_dir}; put out_dir where all nodes see it"
+        )
+    for parameter in model.parameters():
+        dist.broadcast(parameter.detach(), 0)
+
+    clock = runlog.Clock(device, start["train_time_s"])
+
+    def save() -> None:
+        clock.stop()
+        weights = {name: value.cpu() for name, value in model.state_dict().items()}
+        require_finite(sum(value.abs().max().item() for value in weights.values()), "a weight", step)
+        state = {"step": step, "settings": asdict(settings), "data": position, "train_time_s": clock.read()}
+        state |= {"model": weights, "optimizer": checkpoints.optimizer_state(optimizers), "wandb_id": start["wandb_id"]}
+        if ranks.rank() == 0:
+            log.sync()
+            log.say(f"saved {checkpoints.save(Path(settings.out_dir), state, settings.keep_checkpoints)}")
+        ranks.gather([0], device)  # torchrun ends rank 0 if another rank leaves first
+
+    def validate() -> None:
+        clock.stop()
+        loss = validation_loss(model, settings, val, stop)
+        if loss is not None:
+            require_finite(loss, "the validation loss", step)
+            log.validation(step, loss, clock.read(), nonzero_shares(model, val))
+
+    with runlog.RunLog(asdict(settings), step, clock.read(), start["wandb_id"]) as log:
+        describe(settings, device, log)
+        for note in notes:
+            log.say(note)
+        kept_bytes = warm_up(model, settings, val)
+        with signals.stop_requests() as stop:
+            if settings.validates_at(step):
+                validate()
+            loaded = batches.load_batches(plan, settings.batch_tokens, settings.seq_len, device)
+            for batch, (inputs, targets) in zip(plan, loaded, strict=True):
+                clock.start()
+                loss = batch_gradients(model, inputs, targets, rows, stop)
+                total, stopped, measures = measure_step(model, loss, kept_bytes, stop)
+                if stopped:
+                    save()
+                    log.say(f"stopped after step {step}; add --resume true to continue")
+                    return 128 + stopped
+                require_finite(total, "the training loss", step + 1)
+                seconds = clock.read()
+                update(
+                    optimizers, step, settings.steps
+                )  # the GPU does this while the host logs and starts the next step
+                step, position = step + 1, batch.position_after(settings.batch_tokens)
+                log.training(step, total / settings.batch_tokens, seconds, measures)
+                if settings.saves_at(step):
+                    save()
+                if settings.validates_at(step):
+                    validate()
+    return 0
+
+
+def main() -> None:
+    store = ranks.meet()
+    with ranks.exit_on_refusal(store):
+        settings = read_settings(Settings)
+        device = ranks.own_device()
+        cure = f"lower microbatch_seqs (now {settings.microbatch_seqs}) or arena_density, with ffn_cache bitsparse and lean true"
+        with memory.refusing_out_of_memory(cure), ranks.joined(device, store):
+            code = train(settings, device)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()
