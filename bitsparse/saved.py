@@ -1,0 +1,125 @@
+"""Packs tensors as autograd saves them, for code that `ffn` cannot replace.
+
+The code runs as it is and gets back the very bits it saved, so its gradients do not change at all. The price is that
+the host waits for the device to learn each tensor's size, and that packing and unpacking are passes of their own.
+"""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .format import BITS_DTYPE
+from .packed import Packed, pack, unpack
+
+_SAMPLE = 8192  # values looked at before a whole tensor is packed
+
+
+@contextlib.contextmanager
+def pack_saved() -> Iterator[None]:
+    """Within this context, activations that autograd saves are stored without their zeros, where that is smaller.
+
+    Wrap the forward pass; backward can run outside. Parameters, inputs and other tensors that autograd did not compute
+    are left alone, since their owners keep them anyway. It has no effect in compiled code or inside a checkpoint.
+    """
+    with packing(_is_activation):
+        yield
+
+
+def packing(wanted: Callable[[Tensor], bool]) -> contextlib.AbstractContextManager[Any]:
+    """Hooks that pack the saved tensors that are `wanted`, and pass what they keep to any hooks already in force."""
+    if torch.compiler.is_compiling() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    # Only the innermost hooks run. A checkpoint's drop every tensor, and need the same ones again when it recomputes.
+    if outer is not None and getattr(outer[0], "__module__", None) == "torch.utils.checkpoint":
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_Saver(wanted, outer).save, _load)
+
+
+def is_hidden(widths: frozenset[int], tensor: Tensor) -> bool:
+    """Whether a saved tensor has rows of a hidden width. Weights have too, but are saved transposed."""
+    return tensor.ndim > 0 and tensor.shape[-1] in widths and tensor.stride(-1) == 1 and not is_parameter(tensor)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def is_packable(tensor: Tensor) -> bool:
+    """Whether this is an ordinary tensor that fills its storage. Packing a slice would not free the rest."""
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype in BITS_DTYPE
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+    )
+
+
+def pack_if_smaller(tensor: Tensor) -> Packed | None:
+    """The tensor's storage, packed in memory order."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,), 0)
+    # Packing a dense tensor would briefly triple it for nothing. The mask costs a bit a value, so skip those whose
+    # sample has under half the zeros that would pay for it. The step must not keep hitting the same columns.
+    step = max(1, len(flat) // _SAMPLE)
+    while math.gcd(step, len(flat)) > 1:
+        step += 1
+    sample = flat.view(BITS_DTYPE[flat.dtype])[::step]
+    if int((sample == 0).sum()) * 16 * flat.itemsize < len(sample):
+        return None
+    packed = pack(flat)
+    return packed if packed.nbytes < flat.nbytes else None
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    return (tensor if tensor._base is None else tensor._base).grad_fn is not None
+
+
+class _Saver:
+    """Turns each saved tensor into a function that gives it back."""
+
+    def __init__(self, wanted: Callable[[Tensor], bool], outer: tuple[Callable, Callable] | None) -> None:
+        self.wanted, self.outer = wanted, outer
+        # A ReLU's output is saved by the ReLU and again by whatever reads it, often as a view. They share one copy.
+        self.seen: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Packed | None]]
+        self.seen = weakref.WeakKeyDictionary()
+
+    def save(self, tensor: Tensor) -> Callable[[], Tensor]:
+        packed = self._pack_once(tensor) if is_packable(tensor) and self.wanted(tensor) else None
+        if packed is None:
+            return self._keep(tensor)
+        shape, strides, layout = tensor.shape, tensor.stride(), (packed.shape, packed.dtype, packed.sign_packing)
+        mask, prefix, values = self._keep(packed.mask), self._keep(packed.prefix), self._keep(packed.values)
+        return lambda: unpack(Packed(*layout, mask(), prefix(), values())).as_strided(shape, strides)
+
+    def _pack_once(self, tensor: Tensor) -> Packed | None:
+        storage, contents = tensor.untyped_storage(), (tensor._version, tensor.dtype)
+        if storage not in self.seen or self.seen[storage][0] != contents:
+            self.seen[storage] = contents, pack_if_smaller(tensor)
+        return self.seen[storage][1]
+
+    def _keep(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if self.outer is not None:
+            return functools.partial(self.outer[1], self.outer[0](tensor))
+        return functools.partial(_unchanged, tensor.detach(), tensor._version)
+
+
+def _load(saved: Callable[[], Tensor]) -> Tensor:
+    return saved()
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    # Autograd makes this check itself only while no hooks are set.
+    if tensor._version != version:
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has been modified by an "
+            f"inplace operation: it is at version {tensor._version}, and was saved at version {version}"
+        )
+    return tensor
