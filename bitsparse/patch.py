@@ -5,6 +5,8 @@ chosen at every call, because adapters, hooks and sharding can arrive after the 
 """
 
 import functools
+import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -74,7 +76,23 @@ class PatchedForward:
         self.block, self.arenas, self.previous = block, arenas, previous
         self.enabled = True
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def forward(self) -> types.MethodType:
+        """What goes on the instance. A method, since any other callable is compiled anew for each layer."""
+
+        def forward(bound: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(bound, PatchedForward):
+                return bound.run(args, kwargs)
+            # accelerate takes a model's forward apart, and binds the function to the model.
+            if _STATE in bound.__dict__:
+                return bound.__dict__[_STATE].run(args, kwargs)
+            return type(bound).forward(bound, *args, **kwargs)
+
+        # Trainers choose the columns to pass from the signature.
+        vars(forward)["__signature__"] = inspect.signature(type(self.module()).forward)
+        return types.MethodType(forward, self)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module()
         if not (self.enabled and torch.is_grad_enabled()):
             return self.own_forward(module, args, kwargs)
@@ -108,13 +126,15 @@ class PatchedForward:
         return x
 
     def install(self) -> None:
-        vars(self.module()).update({_STATE: self, "forward": self, "_replicate_for_data_parallel": self.replicate})
+        vars(self.module()).update(
+            {_STATE: self, "forward": self.forward, "_replicate_for_data_parallel": self.replicate}
+        )
 
     def remove(self) -> None:
         attributes = vars(self.module())
         del attributes[_STATE], attributes["_replicate_for_data_parallel"]
         self.enabled = False  # Someone may have wrapped this forward since. Their wrapper has to stay, and calls it.
-        if attributes.get("forward") is self:
+        if getattr(attributes.get("forward"), "__self__", None) is self:
             del attributes["forward"]
             if self.previous is not None:
                 attributes["forward"] = self.previous
@@ -125,12 +145,6 @@ class PatchedForward:
         replica = type(module)._replicate_for_data_parallel(module)
         PatchedForward(replica, self.block, self.arenas, self.previous).install()
         return replica
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Lets `inspect.signature` see the real arguments, by which trainers choose the columns to pass."""
-        module = self.module()
-        return self.previous or type(module).forward.__get__(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets forwards that belong to it, and new arenas."""

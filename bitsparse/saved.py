@@ -33,7 +33,9 @@ def pack_saved() -> Iterator[None]:
 
 def packing(wanted: Callable[[Tensor], bool]) -> contextlib.AbstractContextManager[Any]:
     """Hooks that pack the saved tensors that are `wanted`, and pass what they keep to any hooks already in force."""
-    if torch.compiler.is_compiling() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    if torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:  # as under torch.func.grad
         return contextlib.nullcontext()
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     # Only the innermost hooks run. A checkpoint's drop every tensor, and need the same ones again when it recomputes.
