@@ -1,0 +1,71 @@
+"""DDP and FSDP2 on two gloo ranks, with a fused block and a hooked one. Needs only torch."""
+
+import copy
+import datetime
+
+import torch
+import torch.distributed as dist
+from patch_support import assert_equal_gradients, mlp, recomputed_tiles, rows, saved_bytes
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import bitsparse
+
+
+def ddp_step(model, rank):
+    with model.no_sync():
+        model(rows(seed=rank)).square().sum().backward()
+    nbytes, loss = saved_bytes(model, lambda m: m(rows(seed=2 + rank)).square().sum())
+    loss.backward()
+    return nbytes, {name.removeprefix("module."): p.grad for name, p in model.named_parameters()}
+
+
+def fsdp_step(model, rank):
+    for seed in rank, 2 + rank:
+        nbytes, loss = saved_bytes(model, lambda m, seed=seed: m(rows(seed=seed)).square().sum())
+        loss.backward()
+    return nbytes, {name: p.grad.full_tensor() for name, p in model.named_parameters()}
+
+
+def sharded(model, linears=False):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in *([model[0][0], model[0][2]] if linears else []), *model, model:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def run_rank(rank, rendezvous):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2, timeout=timeout)
+    torch.manual_seed(0)
+    base = nn.Sequential(mlp(), mlp(nn.Identity()), mlp())
+    alone = copy.deepcopy(base)
+    (sum(alone(rows(seed=seed)).square().sum() for seed in range(4)) / 2).backward()
+    expected = {name: p.grad for name, p in alone.named_parameters()}
+
+    for wrap, step, fused in (
+        (DistributedDataParallel, ddp_step, 2),
+        (sharded, fsdp_step, 2),
+        (lambda model: sharded(model, linears=True), fsdp_step, 1),  # a sharded linear layer has to be called
+    ):
+        before, _ = step(wrap(copy.deepcopy(base)), rank)
+        for patch_first in True, False:
+            model = copy.deepcopy(base)
+            if patch_first:
+                bitsparse.patch(model)
+            model = wrap(model)
+            if not patch_first:
+                bitsparse.patch(model)
+            with recomputed_tiles() as counts:
+                after, actual = step(model, rank)
+            assert_equal_gradients(actual, expected)
+            assert counts[fused:] == [0] * fused
+            assert after < 0.75 * before
+    dist.destroy_process_group()
+
+
+def test_ddp_with_no_sync_and_fsdp2(tmp_path):
+    torch.multiprocessing.spawn(run_rank, ((tmp_path / "rendezvous").as_uri(),), nprocs=2)
