@@ -87,8 +87,9 @@ def _features(module: nn.Module | None) -> tuple[int, int] | None:
 def _hidden_widths(module: nn.Module) -> frozenset[int]:
     matrices = [features for member in _members(module) if (features := _features(member))]
     matrices += [(p.shape[-1], p.shape[-2]) for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
+    # A lazy layer has 0 inputs until it first runs.
     joints = [(i < j, up[1]) for i, up in enumerate(matrices) for j, down in enumerate(matrices)
-              if i != j and up[1] == down[0]]  # fmt: skip
+              if i != j and down[0] in (up[1], 0)]  # fmt: skip
     if not joints:
         return frozenset()
     # Layers are nearly always declared in the order they run. The widest input covers those that are not.

@@ -229,6 +229,12 @@ def test_patched_on_the_meta_device():
     compare(stack(), model, square_loss, 3)
 
 
+def test_lazy_layers():
+    model = nn.Sequential(nn.LazyLinear(HIDDEN), nn.ReLU(), nn.LazyLinear(WIDTH))
+    assert bitsparse.patch(model) == [""]
+    assert [fused_calls(model), fused_calls(model)] == [0, 1]
+
+
 def test_unusual_calls():
     dense, model = pair(stack(1)[0])
     assert fused_calls(model, lambda m: m(input=rows()).sum()) == 1
