@@ -1,0 +1,131 @@
+"""Write a record: results.json, log.txt and a figure, in one folder.
+
+An experiment is a module benchmarks/NAME.py with a dataclass of settings that has `out_dir`, a function
+`draw(results) -> Figure`, and a `main(argv=None)` such as:
+
+    with exit_on_refusal():
+        settings = read_settings(Settings, argv)
+        with Record("NAME", settings, draw, argv) as record:
+            record.add({"arm": "dense", "ms": ..., "peak_mib": ...})
+"""
+
+import importlib.metadata
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import plot
+from speedrun.checkpoints import replacing
+from speedrun.errors import Refusal
+
+
+def own_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+class Record:
+    """Saves after every row, so a crash loses nothing. The folder's old record stays until the first new row."""
+
+    def __init__(
+        self, name: str, settings: Any, draw: Callable[[plot.Results], Figure], argv: Sequence[str] | None = None
+    ) -> None:
+        self._folder, self._draw, self._began = Path(settings.out_dir), draw, time.monotonic()
+        self._log: list[str] = []
+        self._old_files = plot.read_results(self._folder)["files"] if (self._folder / "results.json").exists() else []
+        self.results: plot.Results = {
+            "experiment": name,
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none (CPU)",
+            "torch": str(torch.__version__),
+            "triton": next((found.version for found in importlib.metadata.distributions(name="triton")), "absent"),
+            "commit": os.environ.get("BITSPARSE_COMMIT") or _git_commit(),
+            "command": shlex.join(["python", "-m", f"benchmarks.{name}", *(sys.argv[1:] if argv is None else argv)]),
+            "settings": asdict(settings),
+            "notes": [],
+            "complete": False,
+            "files": [],
+            "rows": [],
+        }
+        self.claim("log.txt", f"{name}.png")
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def __enter__(self) -> Self:
+        self.say(", ".join(f"{key} {self.results[key]}" for key in ("gpu", "torch", "triton", "commit")))
+        self.say(self.results["command"])
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self.rows:
+            self.results["complete"] = error is None
+            self.say("done" if error is None else f"stopped by {error.__name__}")
+            self._save()
+            print(f"figure: {plot.save(self._folder, self._draw)}", flush=True)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return self.results["rows"]
+
+    def say(self, text: str) -> None:
+        """Progress, for the console and the log."""
+        self._log.append(f"[{time.monotonic() - self._began:6.1f} s] {text}")
+        print(self._log[-1], flush=True)
+
+    def note(self, text: str) -> None:
+        """What a reader of the rows must know about how they were measured."""
+        self.results["notes"].append(text)
+        self.say(f"note: {text}")
+
+    def add(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the stored row, for `amend`."""
+        self.rows.append({})
+        self.amend(self.rows[-1], row)
+        return self.rows[-1]
+
+    def amend(self, row: dict[str, Any], values: Mapping[str, Any]) -> None:
+        row.update(values)
+        shown = {"arm": row["arm"], **values}
+        self.say(" ".join(f"{key}:{_short(value)}" for key, value in shown.items() if not isinstance(value, list)))
+        self._save()
+
+    def claim(self, *names: str) -> None:
+        """Make more files part of the record. Refuses if one is there and belongs to something else."""
+        for name in names:
+            if (self._folder / name).exists() and name not in self._old_files:
+                raise Refusal(f"{self._folder / name} is not part of a record; move it, or pass another --out_dir")
+            self.results["files"].append(name)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Write a claimed file, after the first row."""
+        with replacing(self._folder / name) as file:
+            file.write(content)
+
+    def _save(self) -> None:
+        while self._old_files:
+            (self._folder / Path(self._old_files.pop()).name).unlink(missing_ok=True)
+        self.write("results.json", f"{json.dumps(self.results, indent=1)}\n".encode())
+        self.write("log.txt", "".join(f"{line}\n" for line in self._log).encode())
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    return str(value)
+
+
+def _git_commit() -> str:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True).stdout[
+            :-1
+        ]
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
