@@ -1,0 +1,88 @@
+"""Continue a prompt with a trained model.
+
+python sample.py runs/short --prompt "It was a dark and stormy night"
+"""
+
+import argparse
+import codecs
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from speedrun import checkpoints
+from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.tokenizer import gpt2_encoding
+from train_gpt import GPT, Settings
+
+
+class Vocabulary(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], bytes]
+    size: int  # ids from here on only pad the model's matrices
+    separator: int  # precedes every document
+
+
+def vocabulary_for(vocab_size: int) -> Vocabulary:
+    """A model with 256 ids reads bytes, as the demo's does. Any other reads GPT-2 tokens."""
+    if vocab_size == 256:
+        return Vocabulary(lambda text: list(text.encode(errors="surrogateescape")), bytes, 256, 0)
+    encoding = gpt2_encoding()
+    if vocab_size < encoding.n_vocab:
+        raise Refusal(f"the model has {vocab_size} ids, so it reads neither bytes nor GPT-2 tokens; use one that does")
+    return Vocabulary(encoding.encode_ordinary, encoding.decode_bytes, encoding.n_vocab, encoding.eot_token)
+
+
+@torch.no_grad()
+def generate(model: GPT, ids: list[int], context: int, real_ids: int, options: argparse.Namespace) -> Iterator[int]:
+    generator = torch.Generator().manual_seed(options.seed)
+    for _ in range(options.tokens):
+        window = torch.tensor([ids[-context:]], device=model.proj.weight.device)
+        logits = model.logits(model.trunk(window)[0, -1])[:real_ids].cpu().double()
+        if not logits.isfinite().all():
+            raise Refusal("the model's output is not finite; use an earlier checkpoint")
+        best, candidates = logits.topk(1 if options.temperature == 0 else min(options.top_k or real_ids, real_ids))
+        chances = ((best - best[0]) / (options.temperature or 1)).softmax(0)
+        ids = [*ids, int(candidates[torch.multinomial(chances, 1, generator=generator)])]
+        yield ids[-1]
+
+
+def sample(options: argparse.Namespace) -> None:
+    for name in ("tokens", "temperature", "top_k", "seed"):
+        if not 0 <= getattr(options, name) < (math.inf if name == "temperature" else 2**63):
+            raise Refusal(f"--{name} is {getattr(options, name)}; give a number from 0 up")
+    weights, trained_with = checkpoints.read_weights(options.checkpoint)
+    settings = Settings(**checkpoints.model_sizes(weights), ffn_cache="dense", lean=False, compile=False)  # type: ignore[arg-type]
+    vocabulary = vocabulary_for(settings.vocab_size)
+    model = GPT(settings, arena=None)
+    checkpoints.load_weights(model, weights, options.checkpoint)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    prompt = vocabulary.encode(options.prompt)
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may span tokens
+    print(decoder.decode(vocabulary.decode(prompt)), end="", flush=True)
+    context = trained_with.get("seq_len", settings.seq_len)
+    for token in generate(model, [vocabulary.separator, *prompt], context, vocabulary.size, options):
+        if token == vocabulary.separator:
+            break
+        print(decoder.decode(vocabulary.decode([token])), end="", flush=True)
+    print(decoder.decode(b"", final=True))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("checkpoint", help="a run's folder, a checkpoint or a state dict")
+    add("--prompt", default="", help="text to continue (default: start a new document)")
+    add("--tokens", type=int, default=200, help="most tokens to add; the end of a document stops it (default: 200)")
+    add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token (default: 0.8)")
+    add("--top_k", type=int, default=50, help="choose among this many tokens; 0 for all (default: 50)")
+    add("--seed", type=int, default=0, help="default: 0")
+    options = parser.parse_args(argv)
+    with exit_on_refusal():
+        sample(options)
+
+
+if __name__ == "__main__":
+    main()
