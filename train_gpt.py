@@ -6,9 +6,7 @@
 The recipe reads top to bottom: settings, model, optimizers, one step, validation, the loop.
 """
 
-import json
 import math
-import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,21 +15,20 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from speedrun import batches, checkpoints, fineweb, memory, provenance, ranks, runlog, signals
+from speedrun import batches, checkpoints, fineweb, lean, measures, memory, progress, provenance, ranks, runlog, signals
 from speedrun.config import read_settings, setting
-from speedrun.errors import Refusal
+from speedrun.errors import Refusal, require_finite
 
 HEAD_DIM = 128
 ATTENTION_SCALE = 0.12
 SOFTCAP = 15.0
-NORM_EPSILON = torch.finfo(torch.float32).eps
+NORM_EPSILON = lean.EPSILON  # that of float32, 1.19e-7
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
@@ -100,8 +97,6 @@ class Settings:
         return step == self.steps or (self.save_every > 0 and step % self.save_every == 0)
 
 
-FIXED_ON_RESUME = ("vocab_size", "num_layers", "model_dim", "seq_len", "batch_tokens")
-
 # ------------------------------------------------------------------------------------------------------------- model
 
 
@@ -164,8 +159,6 @@ class Attention(nn.Module):
         return self.proj(y.transpose(1, 2).flatten(2))
 
     def lean_forward(self, x: Tensor) -> Tensor:
-        from speedrun import lean
-
         weight = torch.cat([self.q.weight, self.k.weight, self.v.weight]).type_as(x)
         bias = torch.cat([self.q.bias, self.k.bias, self.v.bias]).type_as(x)
         qkv = F.linear(x, weight, bias).unflatten(-1, (3, -1, HEAD_DIM))
@@ -193,14 +186,11 @@ class MLP(nn.Module):
             self.plain_ffn = torch.compile(self.plain_ffn, fullgraph=True, dynamic=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        w_up, w_down, b_up, b_down = (
-            p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias, self.proj.bias)
-        )
+        parameters = [p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias, self.proj.bias)]
         if self.arena is None:
-            return self.plain_ffn(x, w_up, w_down, b_up, b_down)
-        return bitsparse.ffn(
-            x, w_up, w_down, b_up, b_down, activation="relu2", arena=self.arena, sign_packing=self.sign_packing
-        )
+            return self.plain_ffn(x, *parameters)
+        w_up, w_down, b_up, b_down = parameters
+        return bitsparse.ffn(x, w_up, w_down, b_up, b_down, "relu2", self.arena, self.sign_packing)
 
 
 class Block(nn.Module):
@@ -243,8 +233,6 @@ class GPT(nn.Module):
     def lean_forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The same loss, from pieces that keep less for backward. Each branch adds the one before it to the stream."""
 
-        from speedrun import lean
-
         def head(x: Tensor) -> Tensor:
             return lean.head_loss(x, self.proj.weight, self.proj.bias, targets, SOFTCAP)
 
@@ -285,7 +273,9 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(12):
         a = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(a, a, a, beta=-1.5, alpha=0.5), x, beta=2)  # 2 X + (0.5 A² - 1.5 A) X
+        # Both left factors are symmetric. Transposed, they are ten times faster on a CPU without bf16 units.
+        b = torch.baddbmm(a, a.mT, a, beta=-1.5, alpha=0.5)  # B = 0.5 A² - 1.5 A
+        x = torch.baddbmm(x, b.mT, x, beta=2)  # X = 2 X + B X
     return x.mT if tall else x
 
 
@@ -435,158 +425,64 @@ def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
 # ---------------------------------------------------------------------------------------------------------- the loop
 
 
-def starting_point(settings: Settings) -> tuple[checkpoints.Checkpoint, list[str]]:
-    """The checkpoint to continue from, or its equal for a new run, and what the log should say about it."""
-    out_dir = Path(settings.out_dir)
-    new = {"step": 0, "train_time_s": 0.0, "data": None, "wandb_id": secrets.token_hex(8)}
-    if not settings.resume:
-        runlog.require_unused(out_dir)
-        return new, []
-    saved, damaged = checkpoints.newest(out_dir)
-    if saved is None:
-        return new, [f"no checkpoint in {out_dir}: starting from step 0"]
-    checkpoints.require_same({name: saved["settings"][name] for name in FIXED_ON_RESUME}, settings, out_dir)
-    if saved["step"] > settings.steps:
-        raise Refusal(f"steps is {settings.steps}, but {out_dir} has reached step {saved['step']}; raise steps")
-    before, now = saved["settings"] | {"resume": True}, asdict(settings)
-    notes = [f"warning: {path} is damaged" for path in damaged] + [f"resuming after step {saved['step']}"]
-    return saved, notes + [
-        f"changed: {key} from {old} to {now[key]}" for key, old in before.items() if now.get(key, old) != old
-    ]
-
-
-def describe(settings: Settings, device: torch.device, log: runlog.RunLog) -> None:
-    rows, width = settings.microbatch_rows(ranks.count()), settings.model_dim
-    ffn = f"{settings.ffn_cache} in PyTorch"
-    if settings.ffn_cache == "bitsparse":
-        ffn = (
-            f"bitsparse, {bitsparse.ops.kernel_path(rows * settings.seq_len, width, 4 * width, torch.bfloat16, device)}"
-        )
-    rest = "compiled PyTorch" if settings.compile else "PyTorch"
-    if settings.lean:
-        rest = "lean, in Triton" if device.type == "cuda" else "lean, in PyTorch"
-    log.say(provenance.source(Path(__file__)), console=False)
-    log.say(f"settings: {json.dumps(asdict(settings))}")
-    log.say(f"versions: {provenance.versions()}\nhardware: {provenance.hardware(device)}")
-    log.say(
-        f"kernels: feed-forward: {ffn}; norms, rotary and head: {rest}\nmicrobatch: {rows} rows of {settings.seq_len}"
-    )
-
-
 def warm_up(model: GPT, settings: Settings, val: Tensor) -> int:
     """Compile off the clock, and learn early whether a microbatch fits. On a CPU, returns the bytes that it keeps."""
     device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
     inputs, targets = val[:, torch.arange(rows) % val.size(1)].contiguous().to(device)
     forward_backward(model, inputs, targets, sum_over_ranks=True)
     model.zero_grad()
-    if device.type == "cuda":
-        return 0
-    return memory.kept_for_backward(lambda: forward(model, inputs, targets)) + (
-        model.arena.nbytes if model.arena else 0
-    )
-
-
-def measure_step(
-    model: GPT, loss: Tensor, kept_bytes: int, stop: Callable[[], int]
-) -> tuple[float, int, dict[str, float]]:
-    """The step's one wait for the device: the loss of all ranks, any request to stop, and the worst rank's memory."""
-    mine = {"peak_mib": (kept_bytes or memory.take_peak(loss.device)) / memory.MIB}
-    if model.arena is not None:
-        stats = model.arena.stats()  # of the last microbatch
-        mine["arena_mib"] = stats.capacity_bytes / memory.MIB
-        mine["arena_used_mib"] = stats.used_bytes / memory.MIB
-        mine["arena_demand_mib"] = stats.demand_bytes / memory.MIB
-        mine["arena_miss_share"] = stats.missed_tiles / max(1, stats.tiles)
-    everyone = ranks.gather([loss.item(), stop(), *mine.values()], loss.device)
-    stopped, *worst = everyone[:, 1:].amax(0).tolist()
-    return everyone[:, 0].sum().item(), int(stopped), dict(zip(mine, worst, strict=True))
-
-
-def require_finite(value: float, what: str, step: int) -> None:
-    if not math.isfinite(value):
-        raise Refusal(
-            f"{what} is {value} at step {step}, so the run stops and its checkpoints stay as they are; "
-            "check the data and init_from, then pass --resume true"
-        )
+    return 0 if device.type == "cuda" else memory.kept_for_backward(lambda: forward(model, inputs, targets))
 
 
 def train(settings: Settings, device: torch.device) -> int:
     """Run to the end, or until a signal. Returns the exit code."""
-    rows = settings.microbatch_rows(ranks.count())
-    start, notes = starting_point(settings)
-    step, position = start["step"], start["data"]
-    plan = batches.plan_batches(
-        settings.train_files,
-        settings.batch_tokens,
-        settings.steps,
-        repeat=settings.repeat_data,
-        done=step,
-        position=position,
-    )
+    rows, tokens = settings.microbatch_rows(ranks.count()), settings.batch_tokens
+    at, saved, notes = progress.starting_point(settings)
+    plan = batches.plan_batches(settings.train_files, tokens, settings.steps, settings.repeat_data, at.step, at.data)
     val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
     batches.check_ids(plan, settings.vocab_size)
 
-    if settings.memory_cap_gb:
-        memory.cap(settings.memory_cap_gb, device)
-    model = build_model(replace(settings, init_from="") if "model" in start else settings, device)
+    memory.cap(settings.memory_cap_gb, device)
+    model = build_model(replace(settings, init_from="") if saved else settings, device)
     optimizers = build_optimizers(model)
-    if "model" in start:
-        checkpoints.load_weights(model, start.pop("model"), settings.out_dir)
-        checkpoints.load_optimizer_state(optimizers, start.pop("optimizer"))
-    if (ranks.gather([step], device) != step).any():
-        raise Refusal(
-            f"the ranks found different checkpoints in {settings.out_dir}; put out_dir where all nodes see it"
-        )
-    for parameter in model.parameters():
-        dist.broadcast(parameter.detach(), 0)
-
-    clock = runlog.Clock(device, start["train_time_s"])
+    progress.restore(saved, model, optimizers, settings.out_dir)
+    clock = measures.Clock(device, at.train_time_s)
 
     def save() -> None:
-        clock.stop()
-        weights = {name: value.cpu() for name, value in model.state_dict().items()}
-        require_finite(sum(value.abs().max().item() for value in weights.values()), "a weight", step)
-        state = {"step": step, "settings": asdict(settings), "data": position, "train_time_s": clock.read()}
-        state |= {"model": weights, "optimizer": checkpoints.optimizer_state(optimizers), "wandb_id": start["wandb_id"]}
-        if ranks.rank() == 0:
-            log.sync()
-            log.say(f"saved {checkpoints.save(Path(settings.out_dir), state, settings.keep_checkpoints)}")
-        ranks.gather([0], device)  # torchrun ends rank 0 if another rank leaves first
+        at.train_time_s = clock.stop()
+        log.sync()
+        log.say(f"saved {progress.save(at, settings, model, optimizers)}")
 
     def validate() -> None:
-        clock.stop()
-        loss = validation_loss(model, settings, val, stop)
-        if loss is not None:
-            require_finite(loss, "the validation loss", step)
-            log.validation(step, loss, clock.read(), nonzero_shares(model, val))
+        seconds = clock.stop()
+        if (loss := validation_loss(model, settings, val, stop)) is not None:
+            require_finite(loss, "the validation loss", at.step)
+            log.validation(at.step, loss, seconds, nonzero_shares(model, val))
 
-    with runlog.RunLog(asdict(settings), step, clock.read(), start["wandb_id"]) as log:
-        describe(settings, device, log)
-        for note in notes:
-            log.say(note)
+    with runlog.RunLog(asdict(settings), at) as log:
+        log.say(provenance.source(Path(__file__)), console=False)
+        log.say("\n".join([*provenance.describe(asdict(settings), rows, device), *notes]))
         kept_bytes = warm_up(model, settings, val)
+        loaded = batches.load_batches(plan, tokens, settings.seq_len, device)
         with signals.stop_requests() as stop:
-            if settings.validates_at(step):
+            if settings.validates_at(at.step):
                 validate()
-            loaded = batches.load_batches(plan, settings.batch_tokens, settings.seq_len, device)
             for batch, (inputs, targets) in zip(plan, loaded, strict=True):
                 clock.start()
                 loss = batch_gradients(model, inputs, targets, rows, stop)
-                total, stopped, measures = measure_step(model, loss, kept_bytes, stop)
+                total, stopped, usage = measures.of_step(loss, model.arena, kept_bytes, stop)  # the step's one wait
                 if stopped:
                     save()
-                    log.say(f"stopped after step {step}; add --resume true to continue")
+                    log.say(f"stopped after step {at.step}; add --resume true to continue")
                     return 128 + stopped
-                require_finite(total, "the training loss", step + 1)
+                require_finite(total, "the training loss", at.step + 1)
                 seconds = clock.read()
-                update(
-                    optimizers, step, settings.steps
-                )  # the GPU does this while the host logs and starts the next step
-                step, position = step + 1, batch.position_after(settings.batch_tokens)
-                log.training(step, total / settings.batch_tokens, seconds, measures)
-                if settings.saves_at(step):
+                update(optimizers, at.step, settings.steps)  # a GPU does this while the host logs and starts the next
+                at.step, at.data = at.step + 1, batch.position_after(tokens)
+                log.training(at.step, total / tokens, seconds, usage)
+                if settings.saves_at(at.step):
                     save()
-                if settings.validates_at(step):
+                if settings.validates_at(at.step):
                     validate()
     return 0
 
@@ -596,8 +492,7 @@ def main() -> None:
     with ranks.exit_on_refusal(store):
         settings = read_settings(Settings)
         device = ranks.own_device()
-        cure = f"lower microbatch_seqs (now {settings.microbatch_seqs}) or arena_density, with ffn_cache bitsparse and lean true"
-        with memory.refusing_out_of_memory(cure), ranks.joined(device, store):
+        with memory.refusing_out_of_memory(asdict(settings)), ranks.joined(device, store):
             code = train(settings, device)
     sys.exit(code)
 

@@ -29,7 +29,6 @@ def plan_batches(
     train_files: str,
     batch_tokens: int,
     steps: int,
-    *,
     repeat: bool = False,
     done: int = 0,
     position: dict | None = None,

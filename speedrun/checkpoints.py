@@ -59,7 +59,7 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> Path:
     except (OSError, RuntimeError) as error:  # torch.save raises its own error while handling the file's
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise Refusal(
-            f"cannot write {path}: {cause}; earlier checkpoints are intact, so free some disk space and pass --resume true"
+            f"cannot write {path}: {cause}; earlier checkpoints are intact, so make room and pass --resume true"
         ) from None
     for old in [file for at, file in listed(folder).items() if at <= step][:-keep]:
         old.unlink()

@@ -1,5 +1,6 @@
 """Failures that are the user's to fix: one line with the cause and the cure, and no traceback."""
 
+import math
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,14 @@ class Refusal(Exception):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
+
+
+def require_finite(value: float, what: str, step: int) -> None:
+    if not math.isfinite(value):
+        raise Refusal(
+            f"{what} is {value} at step {step}, so the run stops and its checkpoints stay as they are; "
+            "check the data and init_from, then pass --resume true"
+        )
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Limit and measure a run's memory."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -11,32 +13,30 @@ MIB, GIB = 2**20, 2**30
 
 
 def cap(gib: float, device: torch.device) -> None:
-    """Make PyTorch's allocator fail beyond this size, as it would on a smaller card."""
-    if device.type == "cuda":
+    """Make PyTorch's allocator fail beyond this size, as it would on a smaller card. 0 means no cap."""
+    if gib and device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total), device)
 
 
 @contextmanager
-def refusing_out_of_memory(cure: str) -> Iterator[None]:
+def refusing_out_of_memory(settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise Refusal(f"out of GPU memory; {cure}") from None
     except RuntimeError as error:
         # The compiler wraps what it meets while tuning, and cuBLAS, cuDNN and NCCL allocate outside PyTorch.
-        if not any(text in str(error) for text in ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")):
+        signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in signs):
             raise
-        raise Refusal(f"out of GPU memory; {cure}") from None
-
-
-def take_peak(device: torch.device) -> int:
-    """The most bytes allocated on a GPU since the last call. It does not wait for the device."""
-    if device.type != "cuda":
-        return 0
-    peak = torch.cuda.max_memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    return peak
+        cures = [f"lower microbatch_seqs from {settings['microbatch_seqs']}"]
+        if settings["ffn_cache"] == "dense":
+            cures.append("set ffn_cache to bitsparse")
+        if settings["ffn_cache"] == "bitsparse" and settings["arena_density"]:
+            cures.append(f"lower arena_density from {settings['arena_density']}")
+        if not settings["lean"]:
+            cures.append("set lean to true")
+        cap = f" under memory_cap_gb {settings['memory_cap_gb']:g}" if settings["memory_cap_gb"] else ""
+        raise Refusal(f"out of GPU memory{cap}; {', or '.join(cures)}") from None
 
 
 def kept_for_backward(forward: Callable[[], torch.Tensor]) -> int:
@@ -44,6 +44,7 @@ def kept_for_backward(forward: Callable[[], torch.Tensor]) -> int:
 
     It counts allocations, since a saved-tensor hook would not see past the hooks of checkpointing or of lean.
     """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports that it found no GPU
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = forward()
     del result

@@ -1,9 +1,11 @@
-"""What a log needs so that its run can be repeated: source, versions and hardware."""
+"""What a log needs so that its run can be repeated: source, settings, versions, hardware and kernels."""
 
 import importlib.metadata
+import json
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,3 +36,23 @@ def hardware(device: torch.device) -> str:
     else:
         chip = f"CPU ({platform.machine()}, {torch.get_num_threads()} of {os.cpu_count()} threads)"
     return f"{ranks.count()} x {chip}, {torch.distributed.get_backend()}, {platform.platform()}"
+
+
+def kernels(settings: dict[str, Any], rows: int, device: torch.device) -> str:
+    ffn, width = "compiled PyTorch" if settings["compile"] else "PyTorch", settings["model_dim"]
+    rest = ffn
+    if settings["ffn_cache"] == "bitsparse":
+        ffn = bitsparse.ops.kernel_path(rows * settings["seq_len"], width, 4 * width, torch.bfloat16, device)
+    if settings["lean"]:
+        rest = "lean, Triton" if device.type == "cuda" else "lean, PyTorch"
+    return f"feed-forward: {settings['ffn_cache']}, {ffn}; norms, rotary and head: {rest}"
+
+
+def describe(settings: dict[str, Any], rows: int, device: torch.device) -> list[str]:
+    return [
+        f"settings: {json.dumps(settings)}",
+        f"versions: {versions()}",
+        f"hardware: {hardware(device)}",
+        f"kernels: {kernels(settings, rows, device)}",
+        f"microbatch: {rows} rows of {settings['seq_len']} tokens",
+    ]

@@ -3,65 +3,23 @@
 import fcntl
 import json
 import os
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from speedrun import checkpoints, ranks
 from speedrun.errors import Refusal
+from speedrun.metrics import read_metrics
+from speedrun.progress import Progress
 from speedrun.wandb_run import WandbRun
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The rows of a metrics.jsonl, without the half line that a kill or a full disk may have left at its end."""
-    lines = [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows.append(json.loads(line))
-        except json.JSONDecodeError:
-            if number < len(lines):
-                raise Refusal(f"{path} line {number} is not JSON; mend or delete that line") from None
-    return rows
-
-
-def require_unused(out_dir: Path) -> None:
-    """A run that failed before its first row left only a log, which the next one appends to."""
-    metrics = out_dir / "metrics.jsonl"
-    if checkpoints.listed(out_dir) or (metrics.exists() and metrics.stat().st_size):
-        raise Refusal(f"out_dir {out_dir} already holds a run; pass --resume true to continue it, or another --out_dir")
-
-
-class Clock:
-    """Training time in seconds. It waits for the device when it starts and stops, and never between."""
-
-    def __init__(self, device: torch.device, seconds: float) -> None:
-        self._device, self._before = device, seconds
-        self._since: float | None = None
-
-    def read(self) -> float:
-        return self._before + (0 if self._since is None else time.perf_counter() - self._since)
-
-    def start(self) -> None:
-        if self._since is None:
-            ranks.gather([0], self._device)  # rank 0 may still be saving
-            self._since = time.perf_counter()
-
-    def stop(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        self._before, self._since = self.read(), None
-
-
 class RunLog:
-    """Opens out_dir for a run that starts after `step`, and drops the rows that it is about to write again."""
+    """Opens out_dir for a run from `start` on, and drops the rows that it is about to write again."""
 
-    def __init__(self, settings: dict[str, Any], step: int, seconds: float, wandb_id: str) -> None:
+    def __init__(self, settings: dict[str, Any], start: Progress) -> None:
         self._settings, self._writes = settings, ranks.rank() == 0
-        self._last_step_seconds = seconds
+        self._last_step_seconds = start.train_time_s
         self._last_validation = (0, 0.0)
         self._files = ExitStack()
         if not self._writes:
@@ -78,14 +36,15 @@ class RunLog:
 
         path = out_dir / "metrics.jsonl"
         rows = read_metrics(path) if path.exists() else []
-        rows = [row for row in rows if row["step"] < step or (row["step"] == step and "val_loss" not in row)]
+        # A step's checkpoint comes after its training row and before its validation.
+        rows = [row for row in rows if row["step"] + ("val_loss" in row) <= start.step]
         for row in rows:
             if "val_loss" in row:
                 self._last_validation = (row["step"], row["train_time_s"])
         with checkpoints.replacing(path) as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
         self._metrics = self._files.enter_context(path.open("a", encoding="utf-8", buffering=1))
-        self._wandb = WandbRun(settings, wandb_id, out_dir.resolve().name, self.say)
+        self._wandb = WandbRun(settings, start.wandb_id, out_dir.resolve().name, self.say)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +66,7 @@ class RunLog:
     def training(self, step: int, loss: float, seconds: float, measures: dict[str, float]) -> None:
         took, self._last_step_seconds = seconds - self._last_step_seconds, seconds
         row = {"step_ms": 1000 * took, "tokens_per_s": self._settings["batch_tokens"] / took, **measures}
-        details = " ".join(f"{name}:{value:.{3 if 'share' in name else 0}f}" for name, value in row.items())
+        details = " ".join(f"{name}:{value:.{3 if 'share' in name else 1}f}" for name, value in row.items())
         self.say(f"step:{step}/{self._settings['steps']} {self._times(step, seconds)} train_loss:{loss:.5f} {details}")
         self._record({"step": step, "train_loss": loss, "train_time_s": seconds, **row})
 

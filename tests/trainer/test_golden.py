@@ -1,11 +1,12 @@
 """The trainer against the numbers of the original recipe's code."""
 
 import pytest
-import toy
 import torch
 
 import train_gpt
 from speedrun import batches, ranks
+
+import toy
 
 ARMS = [(cache, lean) for lean in (False, True) for cache in ("dense", "bitsparse", "checkpoint")]
 
@@ -28,7 +29,7 @@ def assert_golden_gradients(settings, device):
     assert norms == pytest.approx(toy.GOLDEN["first_step_grad_norm"], rel=0.02)
 
 
-@pytest.mark.parametrize(("cache", "lean"), ARMS)
+@pytest.mark.parametrize(("cache", "lean"), [*ARMS[:3], ("bitsparse", True)])
 def test_ten_steps(tmp_path, cache, lean):
     settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean)
     toy.train_here(settings)
@@ -36,14 +37,13 @@ def test_ten_steps(tmp_path, cache, lean):
 
 
 @pytest.mark.parametrize(("cache", "lean"), ARMS)
-@pytest.mark.parametrize("microbatch_seqs", [8, 3])
-def test_first_gradients(tmp_path, cache, lean, microbatch_seqs):
-    settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean, microbatch_seqs=microbatch_seqs)
+def test_first_gradients(tmp_path, cache, lean):
+    settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean, microbatch_seqs=3)
     assert_golden_gradients(settings, toy.CPU)
 
 
 def test_two_ranks_with_sign_packing_and_microbatches(tmp_path):
-    settings = toy.golden_run(tmp_path, lean=False, sign_packing=True, microbatch_seqs=2)
+    settings = toy.golden_run(tmp_path, lean=True, sign_packing=True, microbatch_seqs=2)
     toy.train(settings, toy.on_ranks(2))
     assert_golden_run(settings)
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 import train_gpt
-from speedrun import checkpoints, ranks, runlog
+from speedrun import checkpoints, ranks
+from speedrun.metrics import read_metrics
 from speedrun.shards import write_shard
 
 ROOT = Path(__file__).parents[2]
@@ -113,7 +114,7 @@ def wait_for(condition, process):
 
 
 def rows(settings):
-    return runlog.read_metrics(Path(settings["out_dir"]) / "metrics.jsonl")
+    return read_metrics(Path(settings["out_dir"]) / "metrics.jsonl")
 
 
 def losses(settings, kind=None):
