@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arena import Arena
+from .fp8 import Caching, fp8_block
 from .hidden import activate
 from .ops import ffn_forward
 
@@ -22,12 +23,15 @@ def ffn(
     activation: Literal["relu", "relu2"] = "relu2",
     arena: Arena | None = None,
     sign_packing: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
     """linear(activation(linear(x, w_up, b_up)), w_down, b_down), with weights as `nn.Linear` holds them.
 
     For backward it keeps x, a mask, and the nonzero values of the ReLU. With an `arena` the values go there and the
     host never waits. With none they get a tensor of their exact size, for one wait. `sign_packing` drops their sign
     bits.
+
+    `fp8` runs the matmuls in FP8 and keeps FP8 values. Unlike the rest, that changes the results.
     """
     if activation not in ("relu", "relu2"):
         raise ValueError(f"activation must be 'relu' or 'relu2', not {activation!r}")
@@ -39,9 +43,13 @@ def ffn(
     _check(x, w_up, w_down, b_up, b_down)
 
     needs_hidden = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w_up, w_down, b_up))
+    handle = None if arena is None else arena._handle
+    if fp8:
+        return fp8_block(
+            x, (w_up, w_down, b_up, b_down), squared, Caching(handle, sign_packing) if needs_hidden else None
+        )
     if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
         return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
-    handle = None if arena is None else arena._handle
     y = ffn_forward(x.reshape(-1, x.shape[-1]), w_up, w_down, b_up, b_down, handle, squared, sign_packing)[0]
     return y.view(*x.shape[:-1], w_down.shape[0])
 

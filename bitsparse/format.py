@@ -57,6 +57,10 @@ class Tiles(NamedTuple):
     store: Store
     sign_packing: bool
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.mask, self.prefix, *self.store
+
 
 def tile_grid(rows: int, columns: int) -> tuple[int, int]:
     return (rows + TILE - 1) // TILE, (columns + TILE - 1) // TILE

@@ -22,6 +22,10 @@ class Hidden(NamedTuple):
     squared: bool
 
     @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.activation, self.grad, self.grad_sums
+
+    @property
     def like(self) -> Tensor:
         """A tensor with the hidden shape and type."""
         like = self.grad if self.activation is None else self.activation

@@ -1,0 +1,184 @@
+"""The feed-forward block with FP8 matmuls.
+
+Every matmul operand is scaled so that its largest value is the largest of its type: e4m3 for inputs, weights and
+activations, and e5m2 for gradients. That rounding changes the arithmetic. The cache does not: it holds relu(z) in e4m3
+exactly as forward used it, and `dense_fp8_ffn` is the same block without packing.
+
+Only packing and unpacking are opaque ops. The rest is plain PyTorch, so that torch.compile can fuse the casts.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import tile_backend
+from .format import MISS, MISSED, TILE, Tiles, aligned, tile_count, tile_grid
+from .hidden import activate
+from .keeping import Kept, claim, empty_kept, release, reopen
+from .ops import plain_context, refuse_double_backward
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Scaled(NamedTuple):
+    """Stands for data * scale."""
+
+    data: Tensor
+    scale: Tensor
+
+    @property
+    def T(self) -> "Scaled":
+        return Scaled(self.data.T, self.scale)
+
+
+def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return largest.float().clamp(min=1e-12) / torch.finfo(dtype).max
+
+
+def _round(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return (x.float() / scale).clamp(-limit, limit).to(dtype)
+
+
+def _quantize(x: Tensor, dtype: torch.dtype) -> Scaled:
+    scale = _scale_for(x.abs().amax(), dtype)
+    return Scaled(_round(x, scale, dtype), scale)
+
+
+def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    if not a.data.is_cuda:
+        product = a.data.float() @ b.data.float() * (a.scale * b.scale)
+        return (product if bias is None else product + bias).to(dtype)
+    # cuBLAS wants both operands contiguous along the sum.
+    return torch._scaled_mm(a.data.contiguous(), b.data.T.contiguous().T, a.scale, b.scale, bias, out_dtype=dtype)
+
+
+def _activation(r: Scaled, squared: bool) -> Scaled:
+    if not squared:
+        return r
+    limit = torch.finfo(E4M3).max
+    return Scaled((activate(r.data.float(), squared) / limit).to(E4M3), r.scale * r.scale * limit)
+
+
+@torch.library.custom_op("bitsparse::fp8_pack", mutates_args=())
+def _pack(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    with plain_context(r):
+        tiles, ticket = claim(handle, tile_count(*r.shape), r, sign_packing)
+        tile_backend(r).pack(aligned(r), tiles)
+        mask, prefix, values, ticket = release(tiles, ticket, exact=handle is None)
+        return mask, prefix, values, ticket
+
+
+@_pack.register_fake
+def _(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, ...]:
+    return tuple(empty_kept(tile_count(*r.shape), r, exact=handle is None))
+
+
+@torch.library.custom_op("bitsparse::fp8_unpack", mutates_args=())
+def _unpack(
+    dy: Tensor, kept: list[Tensor], up: list[Tensor], b_up: Tensor | None, r_scale: Tensor, sign_packing: bool
+) -> Tensor:
+    """relu(z) in e4m3. `up` is the data and scale of x, then of w_up. Taking dy keeps this op out of forward."""
+    x, w_up = Scaled(aligned(up[0]), up[1]), Scaled(aligned(up[2]), up[3])
+    with plain_context(dy):
+        tiles = reopen(Kept(*kept), sign_packing)
+        r = x.data.new_empty(len(x.data), len(w_up.data))
+        tile_backend(r).unpack(r, tiles)
+        if r.is_cuda:
+            from .kernels.fp8 import recompute
+
+            recompute(r, tiles, x.data, w_up.data, b_up, (x.scale * w_up.scale, r_scale), dy.dtype)
+        elif tiles.store.counters[MISSED]:
+            remade = _round(_relu(_matmul(x, w_up.T, dy.dtype, b_up)), r_scale, E4M3)
+            r = torch.where(_missed(tiles, r), remade.view(torch.uint8), r.view(torch.uint8)).view(E4M3)
+        return r
+
+
+@_unpack.register_fake
+def _(dy: Tensor, kept: list[Tensor], up: list[Tensor], *_: Any) -> Tensor:
+    return up[0].new_empty(up[0].shape[0], up[2].shape[0])
+
+
+def _relu(z: Tensor) -> Tensor:
+    return torch.where(z <= 0, 0, z.abs())  # with no sign bit left, on a zero or a NaN
+
+
+def _missed(tiles: Tiles, like: Tensor) -> Tensor:
+    missed = (tiles.prefix == MISS).view(tile_grid(*like.shape))
+    return missed.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1)[: len(like), : like.shape[1]]
+
+
+class Caching(NamedTuple):
+    handle: Tensor | None
+    sign_packing: bool
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w_up: Tensor,
+        w_down: Tensor,
+        b_up: Tensor | None,
+        b_down: Tensor | None,
+        handle: Tensor | None,
+        options: tuple[bool, bool, bool],
+    ) -> Tensor:
+        squared, packed, sign_packing = ctx.options = options
+        x8, w_up8, w_down8 = _quantize(x, E4M3), _quantize(w_up, E4M3), _quantize(w_down, E4M3)
+        r = _quantize(_relu(_matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
+        cache = _pack(r.data, handle, sign_packing) if packed else (r.data,)
+        # The weights are saved as they came, and rounded again in backward: their owner holds them anyway.
+        ctx.save_for_backward(*x8, w_up, w_down, b_up, r.scale, *cache)
+        return _matmul(_activation(r, squared), w_down8.T, x.dtype, b_down)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            refuse_double_backward()
+        squared, packed, sign_packing = ctx.options
+        need_x, need_w_up, need_w_down, need_b_up, need_b_down = ctx.needs_input_grad[:5]
+        x_data, x_scale, w_up, w_down, b_up, r_scale, *cache = ctx.saved_tensors
+        x, w_up, dy8 = Scaled(x_data, x_scale), _quantize(w_up, E4M3), _quantize(dy, E5M2)
+        r = Scaled(_unpack(dy, cache, [*x, *w_up], b_up, r_scale, sign_packing) if packed else cache[0], r_scale)
+
+        dx = dw_up = db_up = None
+        dw_down = _matmul(dy8.T, _activation(r, squared), dy.dtype) if need_w_down else None
+        if need_x or need_w_up or need_b_up:
+            dz, values = _matmul(dy8, _quantize(w_down, E4M3), dy.dtype).float(), r.data.float()
+            dz = torch.where(values == 0, 0, dz * (2 * r.scale * values) if squared else dz)
+            dz8 = _quantize(dz, E5M2)
+            dx = _matmul(dz8, w_up, dy.dtype) if need_x else None
+            dw_up = _matmul(dz8.T, x, dy.dtype) if need_w_up else None
+            db_up = dz.sum(0).to(dy.dtype) if need_b_up else None
+        return dx, dw_up, dw_down, db_up, dy.sum(0) if need_b_down else None, None, None
+
+
+def fp8_block(
+    x: Tensor, weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None], squared: bool, caching: Caching | None
+) -> Tensor:
+    """`weights` are w_up, w_down, b_up and b_down. With no `caching`, relu(z) is kept dense."""
+    rows = x.reshape(-1, x.shape[-1])
+    if x.dtype == torch.float32:
+        raise TypeError("FP8 blocks take bfloat16 or float16: cast x and the weights, or use torch.autocast")
+    if any(size % 16 or not size for size in (*rows.shape, *weights[1].shape)):
+        sizes = f"{rows.shape[0]} rows, and widths {x.shape[-1]}, {weights[1].shape[1]} and {weights[1].shape[0]}"
+        raise ValueError(f"FP8 matmuls need sizes that are multiples of 16, but this block has {sizes}")
+    handle, sign_packing = caching or (None, False)
+    with torch.autocast(x.device.type, enabled=False):
+        y = _Block.apply(rows, *weights, handle, (squared, caching is not None, sign_packing))
+    return y.view(*x.shape[:-1], -1)
+
+
+def dense_fp8_ffn(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    activation: str = "relu2",
+) -> Tensor:
+    """The baseline for `ffn(..., fp8=True)`: the same arithmetic, with relu(z) kept as a dense e4m3 tensor."""
+    return fp8_block(x, (w_up, w_down, b_up, b_down), activation == "relu2", None)

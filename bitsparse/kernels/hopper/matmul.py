@@ -1,0 +1,305 @@
+"""A persistent matmul whose epilogue has warps of its own, and so runs during the next block's multiplication.
+
+Each processor works on blocks of 128 x 256. One warp loads operands into a ring. Two warp groups multiply, each 64 rows,
+and leave their halves in shared memory as four dense tiles. Four epilogue warps then take a tile each, using the 8 KiB
+that it lies in as their stage. The epilogue is the caller's:
+
+    EPILOGUE(stage, place, operands, COLUMNS, OPTIONS)    handles one tile
+    PREPARE(upper_place, lower_place, operands)           runs while the block is still being multiplied
+
+Both are per-thread code, as in `warp`, and must hold no operation of Triton's that synchronises warps.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ...format import Tiles
+from ..common import MISS, MISSED, processors
+from . import ptx, warp
+
+TUNE = {"DEPTH": 64, "SLOTS": 3, "LAG": 1, "BAND": 8}
+
+
+class Epilogue(NamedTuple):
+    function: Any
+    operands: tuple[Any, ...]
+    options: tuple[bool, ...] = ()
+    prepare: Any = None
+
+
+@gluon.jit
+def _block_count(rows: gl.tensor, only_missed: gl.tuple, COLUMNS: gl.constexpr) -> gl.tensor:
+    blocks = (rows + 127) // 128 * ((COLUMNS + 255) // 256)
+    if len(only_missed) != 0:
+        blocks = gl.where(gl.load(only_missed[1] + MISSED) == 0, 0, blocks)
+    return blocks
+
+
+@gluon.jit
+def _find(
+    block: gl.tensor, rows: gl.tensor, only_missed: gl.tuple, COLUMNS: gl.constexpr, BAND: gl.constexpr
+) -> gl.tuple:
+    """A block's first row and column, and whether it is to be computed.
+
+    Blocks run down bands of rows, so that those in flight share their operands in L2.
+    """
+    ACROSS: gl.constexpr = (COLUMNS + 255) // 256
+    first, within = block // (BAND * ACROSS) * BAND, block % (BAND * ACROSS)
+    height = gl.minimum((rows + 127) // 128 - first, BAND)
+    top, left = (first + within % height) * 128, within // height * 256
+    wanted = gl.to_tensor(len(only_missed) == 0)
+    if len(only_missed) != 0:
+        for i in gl.static_range(8):
+            tile_row, tile_column = _clamp_tile(top // 64 + i // 4, left // 64 + i % 4, rows, COLUMNS)
+            wanted |= gl.load(only_missed[0] + tile_row.to(gl.int64) * (COLUMNS // 64) + tile_column) == MISS
+    return top, left, wanted
+
+
+@gluon.jit
+def _clamp_tile(tile_row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
+    return gl.minimum(tile_row, (rows - 1) // 64), gl.minimum(tile_column, COLUMNS // 64 - 1)
+
+
+@gluon.jit
+def _advance(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = slot == SLOTS - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _load(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    ring: gl.tuple,
+    rows: gl.tensor,
+    only_missed: gl.tuple,
+    COLUMNS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    B_BY_ROWS: gl.constexpr,
+    BAND: gl.constexpr,
+) -> None:
+    a_slots, b_slots, loaded, consumed = ring
+    DEPTH: gl.constexpr = a.block_type.shape[1]
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)  # waiting for phase 1 of a new barrier passes at once
+    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
+        top, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+        if wanted:
+            for k in range(0, WIDTH, DEPTH):
+                mbarrier.wait(consumed.index(slot), phase)
+                arrival = loaded.index(slot)
+                mbarrier.expect(arrival, 2 * a.block_type.nbytes + b.block_type.nbytes)
+                tma.async_copy_global_to_shared(b, [left, k] if B_BY_ROWS else [k, left], arrival, b_slots.index(slot))
+                tma.async_copy_global_to_shared(a, [top, k], arrival, a_slots.index(2 * slot))
+                tma.async_copy_global_to_shared(a, [top + 64, k], arrival, a_slots.index(2 * slot + 1))
+                slot, phase = _advance(slot, phase, b_slots.shape[0])
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple,
+    handoff: gl.tuple,
+    bias: gl.tuple,
+    rows: gl.tensor,
+    only_missed: gl.tuple,
+    HALF: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    B_BY_ROWS: gl.constexpr,
+    BAND: gl.constexpr,
+    LAG: gl.constexpr,
+) -> None:
+    a_slots, b_slots, loaded, consumed = ring
+    halves, filled, emptied = handoff
+    DEPTH: gl.constexpr = a_slots.shape[2]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16])
+    slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
+    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
+        _, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+        if wanted:
+            if len(bias) != 0:
+                column = left + gl.arange(0, 256, layout=gl.SliceLayout(0, LAYOUT))
+                offsets = gl.load(bias[0] + column, mask=None if COLUMNS % 256 == 0 else column < COLUMNS)
+            product, previous = gl.zeros((64, 256), gl.float32, LAYOUT), slot
+            for k in range(0, WIDTH, DEPTH):
+                mbarrier.wait(loaded.index(slot), phase)
+                b = b_slots.index(slot).permute((1, 0)) if B_BY_ROWS else b_slots.index(slot)
+                pending = hopper.warpgroup_mma(a_slots.index(2 * slot + HALF), b, product, use_acc=k > 0, is_async=True)
+                product = hopper.warpgroup_mma_wait(LAG, (pending,))
+                gl.thread_barrier()  # one thread arrives for all four warps
+                if LAG:
+                    mbarrier.arrive(consumed.index(previous), pred=k > 0)
+                else:
+                    mbarrier.arrive(consumed.index(slot))
+                previous = slot
+                slot, phase = _advance(slot, phase, b_slots.shape[0])
+            if LAG:
+                product = hopper.warpgroup_mma_wait(0, (product,))
+                gl.thread_barrier()
+                mbarrier.arrive(consumed.index(previous))
+
+            if len(bias) != 0:
+                product += offsets.to(gl.float32)[None, :]
+            mbarrier.wait(emptied.index(HALF), turn)
+            halves.index(HALF).store(product.to(halves.dtype))
+            gl.thread_barrier()
+            mbarrier.arrive(filled.index(HALF))
+            turn ^= 1
+
+
+@gluon.jit
+def _finish(
+    handoff: gl.tuple,
+    operands: gl.tuple,
+    rows: gl.tensor,
+    only_missed: gl.tuple,
+    HALVES_OFFSET: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    PREPARE: gl.constexpr,
+    OPTIONS: gl.constexpr,
+    BAND: gl.constexpr,
+) -> None:
+    _, filled, emptied = handoff
+    stages = ptx.compiler_shared_memory() + HALVES_OFFSET + ptx.warp() * warp.STAGE_BYTES
+    turn = gl.to_tensor(0)
+    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
+        top, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+        if wanted:
+            tile_column = left // 64 + ptx.warp()
+            if PREPARE is not None:
+                upper_row, some_column = _clamp_tile(top // 64, tile_column, rows, COLUMNS)
+                lower_row = _clamp_tile(top // 64 + 1, tile_column, rows, COLUMNS)[0]
+                upper = warp.locate(upper_row, some_column, rows, COLUMNS)
+                PREPARE(upper, warp.locate(lower_row, some_column, rows, COLUMNS), operands)
+            for half in range(2):
+                mbarrier.wait(filled.index(half), turn)
+                if (top + 64 * half < rows) & (tile_column < COLUMNS // 64):
+                    place = warp.locate(top // 64 + half, tile_column, rows, COLUMNS)
+                    EPILOGUE(stages + half * 4 * warp.STAGE_BYTES, place, operands, COLUMNS, OPTIONS)
+                ptx.sync_warp()
+                gl.thread_barrier()
+                mbarrier.arrive(emptied.index(half))
+            turn ^= 1
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit(do_not_specialize=["rows", "capacity"])
+def matmul_kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    bias: gl.tuple,
+    operands: gl.tuple,
+    only_missed: gl.tuple,
+    capacity: gl.int64,
+    rows: gl.int32,
+    COLUMNS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    B_BY_ROWS: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    PREPARE: gl.constexpr,
+    OPTIONS: gl.constexpr,
+    SLOTS: gl.constexpr,
+    LAG: gl.constexpr,
+    BAND: gl.constexpr,
+) -> None:
+    # The compiler places buffers from the largest down, so the halves follow the slots of b.
+    b_slots = gl.allocate_shared_memory(b.dtype, [SLOTS] + b.block_type.shape, b.layout)
+    halves = gl.allocate_shared_memory(a.dtype, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
+    a_slots = gl.allocate_shared_memory(a.dtype, [2 * SLOTS] + a.block_type.shape, a.layout)
+    HALVES_OFFSET: gl.constexpr = SLOTS * b.block_type.nbytes
+    ring = a_slots, b_slots, _barriers(SLOTS, 1), _barriers(SLOTS, 2)
+    handoff = halves, _barriers(2, 1), _barriers(2, 1)
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (
+                _finish,
+                (
+                    handoff,
+                    operands + (capacity,),
+                    rows,
+                    only_missed,
+                    HALVES_OFFSET,
+                    COLUMNS,
+                    EPILOGUE,
+                    PREPARE,
+                    OPTIONS,
+                    BAND,
+                ),
+            ),
+            (
+                _multiply,
+                (ring, handoff, bias, rows, only_missed, gl.constexpr(0), COLUMNS, WIDTH, B_BY_ROWS, BAND, LAG),
+            ),
+            (
+                _multiply,
+                (ring, handoff, bias, rows, only_missed, gl.constexpr(1), COLUMNS, WIDTH, B_BY_ROWS, BAND, LAG),
+            ),
+            (_load, (a, b, ring, rows, only_missed, COLUMNS, WIDTH, B_BY_ROWS, BAND)),
+        ],
+        worker_num_warps=[4, 4, 1],
+        worker_num_regs=[184 if len(bias) != 0 else 160, 184 if len(bias) != 0 else 160, 24],
+    )
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    epilogue: Epilogue,
+    *,
+    b_by_rows: bool,
+    bias: Tensor | None = None,
+    capacity: int = 0,
+    only_missed: Tiles | None = None,
+) -> None:
+    """Hands the tiles of a @ b + bias to the epilogue, or with `b_by_rows` those of a @ b.T + bias.
+
+    `capacity` is appended to the epilogue's operands. `only_missed` skips the blocks in which no tile missed.
+    """
+    (rows, width), columns = a.shape, b.shape[0 if b_by_rows else 1]
+    blocks = -(-rows // 128) * -(-columns // 256)
+    depth = TUNE["DEPTH"]
+    matmul_kernel[(min(blocks, processors(a.device)),)](
+        _describe(a, (64, depth)),
+        _describe(b, (256, depth) if b_by_rows else (depth, 256)),
+        () if bias is None else (bias,),
+        epilogue.operands,
+        () if only_missed is None else (only_missed.prefix, only_missed.store.counters),
+        capacity,
+        rows,
+        COLUMNS=columns,
+        WIDTH=width,
+        B_BY_ROWS=b_by_rows,
+        EPILOGUE=epilogue.function,
+        PREPARE=epilogue.prepare,
+        OPTIONS=epilogue.options,
+        SLOTS=TUNE["SLOTS"],
+        LAG=TUNE["LAG"],
+        BAND=TUNE["BAND"],
+        num_warps=4,
+        maxnreg=128,
+    )
+
+
+def _describe(matrix: Tensor, block: tuple[int, int]) -> TensorDescriptor:
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], list(block), _layout(block))
+
+
+@functools.cache
+def _layout(block: tuple[int, int]) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), gl.bfloat16)
