@@ -1,0 +1,52 @@
+"""The loss head, a chunk of tokens at a time.
+
+Each chunk's gradients are taken in forward, while its logits exist. Nothing is computed twice, and backward only
+scales the results.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .backend import backend
+
+# Each chunk reads and writes the whole fp32 weight gradient, which the matmul hides at this size.
+CHUNK_TOKENS = 8192
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, training: bool
+    ) -> Tensor:
+        run, loss = backend(x), x.new_zeros((), dtype=torch.float32)
+        if training:
+            dx, d_weight, d_bias = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
+            ctx.save_for_backward(dx, d_weight, d_bias)
+        weight, bias = weight.type_as(x), bias.type_as(x)
+        for start in range(0, len(x), CHUNK_TOKENS):
+            chunk = slice(start, start + CHUNK_TOKENS)
+            logits = F.linear(x[chunk], weight, bias)
+            losses, log_totals = run.capped_losses(logits, targets[chunk], softcap)
+            loss += losses.sum()
+            if training:
+                d_bias += run.differentiate_logits(logits, targets[chunk], log_totals, softcap)
+                torch.mm(logits, weight, out=dx[chunk])
+                run.add_product(d_weight, logits.T, x[chunk])
+            del logits  # before the next chunk's are made
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return *(grad * d_loss for grad in ctx.saved_tensors), None, None, None
+
+
+def head_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float) -> Tensor:
+    """The summed cross-entropy of the soft-capped logits. `weight` and `bias` are the fp32 parameters."""
+    if not 0 < softcap <= 60:
+        raise ValueError(f"softcap must be above 0 and at most 60, for fp32 to hold its exponentials, not {softcap}")
+    return _HeadLoss.apply(x.flatten(0, -2), weight, bias, targets.flatten(), softcap, torch.is_grad_enabled())
