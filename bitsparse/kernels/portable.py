@@ -37,6 +37,13 @@ def _popcount(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _ranks(byte: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many of the tile's nonzero values precede each value, and how many there are."""
+    counts, below = _popcount(byte), (1 << tl.arange(0, 8)[None, :]) - 1
+    return (tl.cumsum(counts, 0) - counts)[:, None] + _popcount(byte[:, None] & below), tl.sum(counts)
+
+
+@triton.jit
 def _pack_tile(
     bits: tl.tensor,
     tile: tl.tensor,
@@ -48,8 +55,8 @@ def _pack_tile(
     SIGN_PACKING: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
-    kept = (bits != 0).to(tl.int32)
-    count = tl.sum(kept)
+    byte = tl.sum((bits != 0).to(tl.int32) << tl.arange(0, 8)[None, :], 1)
+    rank, count = _ranks(byte)
     units = units_for(count, WIDTH - SIGN_PACKING)
     start = tl.atomic_add(counters + CURSOR, units.to(tl.int64), sem="relaxed")
     start = tl.where(units == 0, 0, start)
@@ -58,24 +65,23 @@ def _pack_tile(
     mask += tile * 512
     if fits:
         # Flat, neighbouring threads hold neighbouring values, and their stores share memory sectors.
-        flat = tl.reshape(bits, 4096)
+        flat, place = tl.reshape(bits, 4096), tl.reshape(rank.to(tl.int16), 4096).to(tl.int32)
         stored = flat != 0
-        rank = tl.cumsum(stored.to(tl.int32), 0) - 1
         if SIGN_PACKING:
             # The tail is never longer than the mask, so it passes between threads through the mask's own memory.
             head = units * (128 // WIDTH)
             tail = mask.to(tl.pointer_type(bits.dtype))
-            tl.store(tail + (rank - head), flat, mask=stored & (rank >= head))
+            tl.store(tail + (place - head), flat, mask=stored & (place >= head))
             tl.debug_barrier()
-            lender = stored & (rank < (count - head) * (WIDTH - 1))
-            borrower = tl.load(tail + rank // (WIDTH - 1), mask=lender, other=0, volatile=True).to(tl.int32)
-            flat |= (borrower >> rank % (WIDTH - 1) << (WIDTH - 1)).to(bits.dtype)
-            stored &= rank < head
+            lender = stored & (place < (count - head) * (WIDTH - 1))
+            borrower = tl.load(tail + place // (WIDTH - 1), mask=lender, other=0, volatile=True).to(tl.int32)
+            flat |= (borrower >> place % (WIDTH - 1) << (WIDTH - 1)).to(bits.dtype)
+            stored &= place < head
             tl.debug_barrier()
-        tl.store(values.to(tl.pointer_type(bits.dtype)) + start * (128 // WIDTH) + rank, flat, mask=stored)
+        tl.store(values.to(tl.pointer_type(bits.dtype)) + start * (128 // WIDTH) + place, flat, mask=stored)
     else:
         tl.atomic_add(counters + MISSED, 1, sem="relaxed")
-    tl.store(mask + tl.arange(0, 512), tl.sum(kept << tl.arange(0, 8)[None, :], 1).to(tl.uint8))
+    tl.store(mask + tl.arange(0, 512), byte.to(tl.uint8))
 
 
 @triton.jit
@@ -84,12 +90,9 @@ def _unpack_tile(
 ) -> tl.tensor:
     WIDTH: tl.constexpr = BITS.primitive_bitwidth
     values = values.to(tl.pointer_type(BITS)) + as_unsigned(start) * (128 // WIDTH)
-    bit = tl.arange(0, 8)[None, :]
-    kept = (byte[:, None] >> bit) & 1 != 0
-    counts = _popcount(byte)
-    rank = (tl.cumsum(counts, 0) - counts)[:, None] + _popcount(byte[:, None] & ((1 << bit) - 1))
+    kept = (byte[:, None] >> tl.arange(0, 8)[None, :]) & 1 != 0
+    rank, count = _ranks(byte)
     if SIGN_PACKING:
-        count = tl.sum(counts)
         head = units_for(count, WIDTH - 1) * (128 // WIDTH)
         borrower, place = tl.arange(0, 4096 // WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
         lent = (borrower < count - head) & (place < WIDTH - 1)
@@ -104,17 +107,27 @@ def _unpack_tile(
 
 
 @triton.jit
+def _load_grad(grad: tl.tensor, at: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return 0.0 if grad is None else tl.load(grad + at, mask=chosen, other=0.0)
+
+
+@triton.jit
 def _differentiate(
-    r: tl.tensor, activation: tl.tensor, grad: tl.tensor, at: tl.tensor, chosen: tl.tensor, SQUARED: tl.constexpr
+    r: tl.tensor,
+    dz: tl.tensor,
+    activation: tl.tensor,
+    grad: tl.tensor,
+    at: tl.tensor,
+    chosen: tl.tensor,
+    SQUARED: tl.constexpr,
 ) -> tl.tensor:
     """Completes the chosen values of `Hidden`, and returns their gradient as stored."""
     dtype = r.dtype
     r = r.to(tl.float32)
     if activation is not None:
         tl.store(activation + at, (r * r if SQUARED else r).to(dtype), mask=chosen)
-    dz = r
     if grad is not None:
-        dz = tl.load(grad + at, mask=chosen, other=0.0).to(tl.float32)
+        dz = dz.to(tl.float32)
         if SQUARED:
             dz *= (r + r).to(dtype).to(tl.float32)
         # A selection, since an infinite gradient must not get past a zero.
@@ -184,10 +197,11 @@ def differentiate_kernel(
 ) -> None:
     tile, corner, offsets, inside = _locate(rows, COLUMNS)
     start, byte = tl.load(prefix + tile), tl.load(mask + tile * 512 + tl.arange(0, 512)).to(tl.int32)
+    incoming = _load_grad(grad, corner + offsets, inside)  # on its way while the values are fetched
     if start != MISS:
         BITS: tl.constexpr = tl.int32 if DTYPE == tl.float32 else tl.int16
         r = _unpack_tile(byte, start, values, BITS, SIGN_PACKING).to(DTYPE, bitcast=True)
-        dz = _differentiate(r, activation, grad, corner + offsets, inside, SQUARED)
+        dz = _differentiate(r, incoming, activation, grad, corner + offsets, inside, SQUARED)
         if grad_sums is not None:
             sums = tl.reshape(tl.sum(tl.sum(tl.reshape(dz, (16, 8, 4, 8)), 0), 1), 64)
             across = (COLUMNS + 63) // 64
@@ -214,7 +228,7 @@ def recompute_kernel(
         if missed[0] | missed[1] | missed[2] | missed[3]:
             r = block_relu(up, 1.0, top, left, rows, COLUMNS, WIDTH, PRECISION).to(up[0].dtype.element_ty)
             at, chosen = missed_values(top, left, missed, rows, COLUMNS)
-            dz = _differentiate(r, activation, grad, at, chosen, SQUARED)
+            dz = _differentiate(r, _load_grad(grad, at, chosen), activation, grad, at, chosen, SQUARED)
             if grad_sums is not None:
                 half, column = tl.arange(0, 2)[:, None], tl.arange(0, 128)[None, :]
                 sums_at = grad_sums + (top // 64 + half) * COLUMNS + left + column

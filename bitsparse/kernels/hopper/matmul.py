@@ -25,13 +25,15 @@ from ...format import Tiles
 from ..common import MISS, MISSED, processors
 from . import ptx, warp
 
-TUNE = {"DEPTH": 64, "SLOTS": 3, "LAG": 1, "BAND": 8}
+# A slot of the ring is 64 deep and takes 48 KiB. Three of them and the two halves fill shared memory.
+_DEPTH = gl.constexpr(64)
+_SLOTS = gl.constexpr(3)
 
 
 class Epilogue(NamedTuple):
     function: Any
     operands: tuple[Any, ...]
-    options: tuple[bool, ...] = ()
+    options: tuple[float, ...] = ()
     prepare: Any = None
 
 
@@ -69,8 +71,8 @@ def _clamp_tile(tile_row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, CO
 
 
 @gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = slot == SLOTS - 1
+def _advance(slot: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    wraps = slot == _SLOTS - 1
     return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
 
@@ -87,19 +89,18 @@ def _load(
     BAND: gl.constexpr,
 ) -> None:
     a_slots, b_slots, loaded, consumed = ring
-    DEPTH: gl.constexpr = a.block_type.shape[1]
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)  # waiting for phase 1 of a new barrier passes at once
     for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
         top, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
         if wanted:
-            for k in range(0, WIDTH, DEPTH):
+            for k in range(0, WIDTH, _DEPTH):
                 mbarrier.wait(consumed.index(slot), phase)
                 arrival = loaded.index(slot)
                 mbarrier.expect(arrival, 2 * a.block_type.nbytes + b.block_type.nbytes)
                 tma.async_copy_global_to_shared(b, [left, k] if B_BY_ROWS else [k, left], arrival, b_slots.index(slot))
                 tma.async_copy_global_to_shared(a, [top, k], arrival, a_slots.index(2 * slot))
                 tma.async_copy_global_to_shared(a, [top + 64, k], arrival, a_slots.index(2 * slot + 1))
-                slot, phase = _advance(slot, phase, b_slots.shape[0])
+                slot, phase = _advance(slot, phase)
 
 
 @gluon.jit
@@ -114,36 +115,28 @@ def _multiply(
     WIDTH: gl.constexpr,
     B_BY_ROWS: gl.constexpr,
     BAND: gl.constexpr,
-    LAG: gl.constexpr,
 ) -> None:
     a_slots, b_slots, loaded, consumed = ring
     halves, filled, emptied = handoff
-    DEPTH: gl.constexpr = a_slots.shape[2]
+    # Instructions of 256 columns need more registers than a kernel of 16 warps may declare.
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16])
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
+    product = gl.zeros((64, 256), gl.float32, LAYOUT)
     for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
         _, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
         if wanted:
             if len(bias) != 0:
                 column = left + gl.arange(0, 256, layout=gl.SliceLayout(0, LAYOUT))
                 offsets = gl.load(bias[0] + column, mask=None if COLUMNS % 256 == 0 else column < COLUMNS)
-            product, previous = gl.zeros((64, 256), gl.float32, LAYOUT), slot
-            for k in range(0, WIDTH, DEPTH):
+            for k in range(0, WIDTH, _DEPTH):
                 mbarrier.wait(loaded.index(slot), phase)
                 b = b_slots.index(slot).permute((1, 0)) if B_BY_ROWS else b_slots.index(slot)
                 pending = hopper.warpgroup_mma(a_slots.index(2 * slot + HALF), b, product, use_acc=k > 0, is_async=True)
-                product = hopper.warpgroup_mma_wait(LAG, (pending,))
+                # Waiting at once frees the slot a step sooner, and the other group keeps the tensor cores busy.
+                product = hopper.warpgroup_mma_wait(0, (pending,))
                 gl.thread_barrier()  # one thread arrives for all four warps
-                if LAG:
-                    mbarrier.arrive(consumed.index(previous), pred=k > 0)
-                else:
-                    mbarrier.arrive(consumed.index(slot))
-                previous = slot
-                slot, phase = _advance(slot, phase, b_slots.shape[0])
-            if LAG:
-                product = hopper.warpgroup_mma_wait(0, (product,))
-                gl.thread_barrier()
-                mbarrier.arrive(consumed.index(previous))
+                mbarrier.arrive(consumed.index(slot))
+                slot, phase = _advance(slot, phase)
 
             if len(bias) != 0:
                 product += offsets.to(gl.float32)[None, :]
@@ -213,16 +206,14 @@ def matmul_kernel(
     EPILOGUE: gl.constexpr,
     PREPARE: gl.constexpr,
     OPTIONS: gl.constexpr,
-    SLOTS: gl.constexpr,
-    LAG: gl.constexpr,
     BAND: gl.constexpr,
 ) -> None:
     # The compiler places buffers from the largest down, so the halves follow the slots of b.
-    b_slots = gl.allocate_shared_memory(b.dtype, [SLOTS] + b.block_type.shape, b.layout)
+    b_slots = gl.allocate_shared_memory(b.dtype, [_SLOTS] + b.block_type.shape, b.layout)
     halves = gl.allocate_shared_memory(a.dtype, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
-    a_slots = gl.allocate_shared_memory(a.dtype, [2 * SLOTS] + a.block_type.shape, a.layout)
-    HALVES_OFFSET: gl.constexpr = SLOTS * b.block_type.nbytes
-    ring = a_slots, b_slots, _barriers(SLOTS, 1), _barriers(SLOTS, 2)
+    a_slots = gl.allocate_shared_memory(a.dtype, [2 * _SLOTS] + a.block_type.shape, a.layout)
+    HALVES_OFFSET: gl.constexpr = _SLOTS * b.block_type.nbytes
+    ring = a_slots, b_slots, _barriers(_SLOTS, 1), _barriers(_SLOTS, 2)
     handoff = halves, _barriers(2, 1), _barriers(2, 1)
     hopper.fence_async_shared()
     gl.warp_specialize(
@@ -244,11 +235,11 @@ def matmul_kernel(
             ),
             (
                 _multiply,
-                (ring, handoff, bias, rows, only_missed, gl.constexpr(0), COLUMNS, WIDTH, B_BY_ROWS, BAND, LAG),
+                (ring, handoff, bias, rows, only_missed, gl.constexpr(0), COLUMNS, WIDTH, B_BY_ROWS, BAND),
             ),
             (
                 _multiply,
-                (ring, handoff, bias, rows, only_missed, gl.constexpr(1), COLUMNS, WIDTH, B_BY_ROWS, BAND, LAG),
+                (ring, handoff, bias, rows, only_missed, gl.constexpr(1), COLUMNS, WIDTH, B_BY_ROWS, BAND),
             ),
             (_load, (a, b, ring, rows, only_missed, COLUMNS, WIDTH, B_BY_ROWS, BAND)),
         ],
@@ -273,7 +264,9 @@ def matmul(
     """
     (rows, width), columns = a.shape, b.shape[0 if b_by_rows else 1]
     blocks = -(-rows // 128) * -(-columns // 256)
-    depth = TUNE["DEPTH"]
+    depth = _DEPTH.value
+    # A small b stays in L2 by itself. A large one is read once for each band, whose 8 MiB of a stay there instead.
+    band = 2 if b.nbytes <= 16 << 20 else max(8, (8 << 20) // (128 * width * a.itemsize))
     matmul_kernel[(min(blocks, processors(a.device)),)](
         _describe(a, (64, depth)),
         _describe(b, (256, depth) if b_by_rows else (depth, 256)),
@@ -288,9 +281,7 @@ def matmul(
         EPILOGUE=epilogue.function,
         PREPARE=epilogue.prepare,
         OPTIONS=epilogue.options,
-        SLOTS=TUNE["SLOTS"],
-        LAG=TUNE["LAG"],
-        BAND=TUNE["BAND"],
+        BAND=band,
         num_warps=4,
         maxnreg=128,
     )

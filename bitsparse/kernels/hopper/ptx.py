@@ -51,7 +51,8 @@ def sync_warp() -> None:
 
 @gluon.jit
 def from_lane(value: gl.tensor, source: gl.tensor) -> gl.tensor:
-    return _ordered("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", (value, source))
+    word = _ordered("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", (value.to(gl.int32, bitcast=True), source))
+    return word.to(value.dtype, bitcast=True)
 
 
 @gluon.jit

@@ -240,7 +240,7 @@ def store_sums(grad_sums: gl.tensor, sums: gl.tuple, place: gl.tuple) -> None:
     for i in gl.static_range(8):
         total = sums[i]
         for distance in gl.static_range(8, 17, 8):
-            total += ptx.from_lane(total.to(gl.int32, bitcast=True), lane ^ distance).to(gl.float32, bitcast=True)
+            total += ptx.from_lane(total, lane ^ distance)
         totals += (total.to(gl.int32, bitcast=True),)
     grad_sums += place[0] * 64 + (lane & 7) * 8  # a row of sums has 64 for each tile of its row of tiles
     ptx.store_quad(grad_sums, totals[:4], lane < 8)
