@@ -68,7 +68,7 @@ class Settings:
 
     wandb: bool | Literal["online", "offline"] = setting(False, "online, offline, or true to follow WANDB_MODE")
     wandb_project: str = setting("bitsparse", "wandb project")
-    wandb_group: str = setting("", "wandb group; by default made from the model's size, the steps and the batch")
+    wandb_group: str = setting("", "wandb group; by default made from the model's size and the batch")
 
     def __post_init__(self) -> None:
         units = {"model_dim": ("the head size", HEAD_DIM)}
@@ -158,18 +158,18 @@ class Attention(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=ATTENTION_SCALE)
         return self.proj(y.transpose(1, 2).flatten(2))
 
-    def lean_forward(self, x: Tensor) -> Tensor:
-        weight = torch.cat([self.q.weight, self.k.weight, self.v.weight]).type_as(x)
-        bias = torch.cat([self.q.bias, self.k.bias, self.v.bias]).type_as(x)
-        qkv = F.linear(x, weight, bias).unflatten(-1, (3, -1, HEAD_DIM))
-        return self.proj(lean.attention(qkv, self.rotary.angular_freq, ATTENTION_SCALE))
+    def lean_forward(self, x: Tensor) -> lean.Pending:
+        weight = torch.cat([self.q.weight, self.k.weight, self.v.weight])
+        bias = torch.cat([self.q.bias, self.k.bias, self.v.bias])
+        y = lean.attention(x, weight, bias, self.rotary.angular_freq, ATTENTION_SCALE)
+        return F.linear(y, self.proj.weight.type_as(y)), self.proj.bias
 
 
-def dense_ffn(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor, b_down: Tensor) -> Tensor:
+def dense_ffn(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor, b_down: Tensor | None) -> Tensor:
     return F.linear(F.linear(x, w_up, b_up).relu().square(), w_down, b_down)
 
 
-def checkpointed_ffn(x: Tensor, *parameters: Tensor) -> Tensor:
+def checkpointed_ffn(x: Tensor, *parameters: Tensor | None) -> Tensor:
     return checkpoint(dense_ffn, x, *parameters, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -185,12 +185,17 @@ class MLP(nn.Module):
         if settings.compile and settings.lean and arena is None:
             self.plain_ffn = torch.compile(self.plain_ffn, fullgraph=True, dynamic=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        parameters = [p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias, self.proj.bias)]
+    def ffn(self, x: Tensor, b_down: Tensor | None) -> Tensor:
+        w_up, w_down, b_up = (p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias))
         if self.arena is None:
-            return self.plain_ffn(x, *parameters)
-        w_up, w_down, b_up, b_down = parameters
+            return self.plain_ffn(x, w_up, w_down, b_up, b_down)
         return bitsparse.ffn(x, w_up, w_down, b_up, b_down, "relu2", self.arena, self.sign_packing)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ffn(x, self.proj.bias.type_as(x))
+
+    def lean_forward(self, x: Tensor) -> lean.Pending:
+        return self.ffn(x, None), self.proj.bias
 
 
 class Block(nn.Module):
@@ -240,7 +245,7 @@ class GPT(nn.Module):
         pending: list[Any] = [None]  # handed over with pop(), so that no name here outlives the addition
         for block in cast(Iterable[Block], self.blocks):
             stream, *pending = lean.branch(stream, pending.pop(), block.norm1.gains, block.attn.lean_forward)
-            stream, *pending = lean.branch(stream, pending.pop(), block.norm2.gains, block.mlp)
+            stream, *pending = lean.branch(stream, pending.pop(), block.norm2.gains, block.mlp.lean_forward)
         return lean.branch(stream, pending.pop(), self.norm2.gains, head)[1]
 
 

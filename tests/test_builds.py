@@ -12,6 +12,7 @@ from bitsparse.kernels import fp8, portable
 from bitsparse.kernels.hopper import fused
 from bitsparse.kernels.hopper import tiles as hopper_tiles
 from speedrun.lean import kernels as lean
+from speedrun.lean.kernels import hopper_head
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
@@ -40,11 +41,11 @@ def test_portable_kernels(capability):
     with building_for(capability) as built:
         launch_tile_kernels(portable, Z.to(e4m3))
         portable.recompute_and_differentiate(HIDDEN, TILES, UP)
-        lean.add_and_normalize(UP.x, UP.x, gains)
+        lean.add_and_normalize(UP.x, (UP.x, gains), gains)
         lean.normalize_backward(UP.x, gains, UP.x, UP.x)
         lean.rotate(qkv, angular_freq)
         lean.rotate_backward(qkv, angular_freq, *qkv.unbind(2))
-        lean.differentiate_logits(Z, targets, lean.capped_losses(Z, targets, 15.0)[1], 15.0)
+        lean.differentiate_logits(Z, targets, lean.logits_and_totals(*UP, 15.0)[1], 15.0)
         if capability >= 89:
             fp8.recompute(Z.to(e4m3), TILES, UP.x.to(e4m3), UP.weight.to(e4m3), UP.bias, (scale, scale), Z.dtype)
     assert len(built) == 11 + (capability >= 89)
@@ -57,7 +58,8 @@ def test_hopper_kernels():
         fused.up_and_pack(UP, TILES, squared=True)
         fused.down_and_unpack(HIDDEN, TILES, UP.x, UP.weight.T.contiguous())
         fused.recompute_and_differentiate(HIDDEN, TILES, UP)
-    assert len(built) == 7
+        hopper_head.logits_and_totals(*UP, 15.0)
+    assert len(built) == 8
     for kernel in built[4:]:
         assert kernel.metadata.shared <= SHARED_BYTES[90]
         # The matmul must leave its halves where the epilogue looks for them: after three slots of 32 KiB.

@@ -11,6 +11,6 @@ would.
 from .attention import attention
 from .head import head_loss
 from .norm import branch, embed
-from .reference import EPSILON
+from .reference import EPSILON, Pending
 
-__all__ = ["EPSILON", "attention", "branch", "embed", "head_loss"]
+__all__ = ["EPSILON", "Pending", "attention", "branch", "embed", "head_loss"]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .backend import backend
+from .reference import cap
 
 # Each chunk reads and writes the whole fp32 weight gradient, which the matmul hides at this size.
 CHUNK_TOKENS = 8192
@@ -22,22 +23,22 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, training: bool
     ) -> Tensor:
-        run, loss = backend(x), x.new_zeros((), dtype=torch.float32)
+        run, hits, totals = backend(x), [], []
         if training:
             dx, d_weight, d_bias = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
             ctx.save_for_backward(dx, d_weight, d_bias)
         weight, bias = weight.type_as(x), bias.type_as(x)
         for start in range(0, len(x), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
-            logits = F.linear(x[chunk], weight, bias)
-            losses, log_totals = run.capped_losses(logits, targets[chunk], softcap)
-            loss += losses.sum()
+            logits, total = run.logits_and_totals(x[chunk], weight, bias, softcap)
+            hits.append(logits.gather(1, targets[chunk, None]))
+            totals.append(total)
             if training:
-                d_bias += run.differentiate_logits(logits, targets[chunk], log_totals, softcap)
+                d_bias += run.differentiate_logits(logits, targets[chunk], total, softcap)
                 torch.mm(logits, weight, out=dx[chunk])
                 run.add_product(d_weight, logits.T, x[chunk])
             del logits  # before the next chunk's are made
-        return loss
+        return (torch.cat(totals).log() - cap(torch.cat(hits)[:, 0].float(), softcap)).sum()
 
     @staticmethod
     @once_differentiable

@@ -29,21 +29,27 @@ def assert_same(name, *arguments):
 def test_norms(draw, scale):
     stream, gains = draw(3, 23, 384) * scale, draw(384).float()
     for other in None, draw(3, 23, 384) * scale:
-        assert_same("add_and_normalize", stream, other, gains)
+        assert_same("add_and_normalize", stream, None if other is None else (other, draw(384).float() * scale), gains)
         assert_same("normalize_backward", stream, gains, draw(3, 23, 384), other)
 
 
 @pytest.mark.parametrize("scale", [1, 3e-4])
 def test_rotary(draw, scale):
-    qkv, angular_freq = draw(2, 19, 3, 3, 128) * scale, torch.rand(64, device=KERNEL_DEVICE)
+    qkv, angular_freq = draw(18, 19, 3, 2, 128) * scale, torch.rand(64, device=KERNEL_DEVICE)
     assert_same("rotate", qkv, angular_freq)
-    assert_same("rotate_backward", qkv, angular_freq, *(draw(2, 3, 19, 128).transpose(1, 2) for _ in range(3)))
+    assert_same("rotate_backward", qkv, angular_freq, *(draw(18, 2, 19, 128).transpose(1, 2) for _ in range(3)))
 
 
-def test_head(draw):
-    logits, targets = draw(131, 4200) * 20, torch.randint(4200, (131,), device=KERNEL_DEVICE)
-    assert_same("capped_losses", logits, targets, 15.0)
-    assert_same("differentiate_logits", logits, targets, reference.capped_losses(logits, targets, 15.0)[1], 15.0)
+# The second size takes the Hopper matmul.
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(67, 2100)] + [(2090, 4160)] * (not INTERPRETING))
+def test_head(draw, tokens, vocabulary):
+    # Whole numbers, so that every matmul is exact.
+    x, weight, bias = ((2 * t).round() for t in (draw(tokens, 24), draw(vocabulary, 24), draw(vocabulary)))
+    assert_same("logits_and_totals", x, weight, bias, 15.0)
+    logits, totals = reference.logits_and_totals(x, weight, bias, 15.0)
+    assert_same(
+        "differentiate_logits", logits, torch.randint(vocabulary, (tokens,), device=KERNEL_DEVICE), totals, 15.0
+    )
 
 
 @pytest.mark.gpu
