@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
+from bitsparse import auto_arena
 
 CPU = torch.device("cpu")
 
@@ -164,11 +165,13 @@ def test_follows_the_density_down_and_up():
     assert missed == [3, 0]
 
 
-def test_hooks_that_copy_saved_tensors_cost_only_time():
+def test_hooks_that_copy_saved_tensors_cost_only_time(monkeypatch):
+    monkeypatch.setattr(auto_arena, "_LOST_TICKETS", 3)
     dense, model, _ = settled()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         loss = loss_of(model)
-    assert_equal_gradients(gradients(model, loss), gradients(dense, loss_of(dense)))
+    with pytest.warns(RuntimeWarning, match="offloading"):
+        assert_equal_gradients(gradients(model, loss), gradients(dense, loss_of(dense)))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
