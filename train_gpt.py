@@ -420,8 +420,8 @@ def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
     mlps = [module for module in model.modules() if isinstance(module, MLP)]
     hooks = [mlp.register_forward_pre_hook(lambda m, x: shares.append((m.fc(*x) > 0).float().mean())) for mlp in mlps]
     with inference():
-        for inputs, targets in val[:, :4].to(model.proj.weight.device).transpose(0, 1):
-            forward(model, inputs[None], targets[None])
+        for inputs in val[0, :4].to(model.proj.weight.device):
+            model.trunk(inputs[None])
     for hook in hooks:
         hook.remove()
     return torch.stack(shares).view(-1, len(mlps)).mean(0).tolist()
