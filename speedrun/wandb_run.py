@@ -16,8 +16,8 @@ class WandbRun:
         with self._tolerating_failure():
             import wandb
 
-            # By default, runs share a group when their curves should coincide.
-            group = settings["wandb_group"] or "{num_layers}x{model_dim}-{steps}x{batch_tokens}".format(**settings)
+            # By default, runs share a group when the model and the batch are the same.
+            group = settings["wandb_group"] or "{num_layers}x{model_dim}-{batch_tokens}".format(**settings)
             self._run = wandb.init(
                 project=settings["wandb_project"],
                 group=group,

@@ -1,0 +1,216 @@
+"""The parts of the recipe that ten steps of golden numbers are too blunt to check."""
+
+import math
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import train_gpt
+from speedrun import memory, ranks
+from train_gpt import Settings
+
+import toy
+
+SMALL = toy.TINY | {"num_layers": 2, "seq_len": 32, "batch_tokens": 192, "val_tokens": 32, "compile": False}
+
+
+def small_model(**changes):
+    """With nonzero projections, or most gradients would be zero."""
+    model = train_gpt.build_model(Settings(**SMALL | changes), toy.CPU)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj.weight"):
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model, *torch.randint(64, (2, 6, 32))
+
+
+def test_initial_weights():
+    settings = Settings(**SMALL | {"vocab_size": 512})
+    for name, parameter in train_gpt.build_model(settings, toy.CPU).named_parameters():
+        assert parameter.dtype == (torch.bfloat16 if name == "embed.weight" else torch.float32)
+        if name.endswith(("bias", "proj.weight", "gains")):
+            assert (parameter == name.endswith("gains")).all(), name
+        else:
+            variance = 1 if name == "embed.weight" else 0.33 / parameter.size(1)
+            assert parameter.float().var().item() == pytest.approx(variance, rel=0.05), name
+
+
+def test_the_seed_decides_the_weights():
+    a, b, c = (small_model(seed=seed)[0].embed.weight for seed in (0, 0, 1))
+    assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_only_muon_decays_weights_and_the_schedule_scales_it():
+    model, *_ = small_model()
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    with ranks.joined(toy.CPU):
+        train_gpt.update(train_gpt.build_optimizers(model), step=65, steps=100)  # half of the full rate
+    for name, parameter in model.named_parameters():
+        decayed = name.startswith("blocks.") and parameter.ndim == 2
+        torch.testing.assert_close(parameter, before[name] * (1 - decayed * 0.5 * 0.035 * 0.025), rtol=1e-6, atol=0)
+
+
+def test_stacked_muon_equals_the_formula_one_matrix_at_a_time():
+    torch.manual_seed(0)
+    matrices = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(64, 16), (16, 64), (16, 64), (64, 16), (16, 64)]]
+    expected, buffers = ([torch.zeros_like(matrix) for matrix in matrices] for _ in range(2))
+    muon = train_gpt.Muon([(str(n), m) for n, m in enumerate(matrices)], lr=0.1, weight_decay=0, momentum=0.95)
+    with ranks.joined(toy.CPU):
+        for _ in range(3):
+            for n, matrix in enumerate(matrices):
+                matrix.grad = torch.randn_like(matrix) * 10.0**n
+                buffers[n] = 0.95 * buffers[n] + 0.05 * matrix.grad
+                u, _, vt = torch.linalg.svd(0.05 * matrix.grad + 0.95 * buffers[n], full_matrices=False)
+                expected[n] -= 0.1 * math.sqrt(max(1, matrix.size(0) / matrix.size(1))) * u @ vt
+            muon.step()
+    for matrix, exact in zip(matrices, expected, strict=True):
+        assert (matrix - exact).norm() < 0.03 * exact.norm()
+
+
+def test_norm_epsilon():
+    """With a mean square equal to epsilon, the output is 1 / sqrt(2)."""
+    x = torch.full((1, 1, 128), math.sqrt(1.19e-7), dtype=torch.bfloat16)
+    norm = train_gpt.RMSNorm(128)
+    for y in (norm(x), train_gpt.rms_norm(x), train_gpt.lean.branch(x, None, norm.gains, lambda normed: normed)[1]):
+        torch.testing.assert_close(y.float(), torch.full(x.shape, math.sqrt(0.5)), rtol=0.01, atol=0)
+
+
+def test_validation_schedule():
+    steps = [step for step in range(3351) if Settings().validates_at(step)]
+    assert steps == [*range(0, 3001, 125), *range(3025, 3351, 25)]
+    assert [step for step in range(301) if Settings(steps=300, val_every=0).validates_at(step)] == [0, 300]
+
+
+def test_microbatch_seqs_is_an_upper_limit():
+    assert [Settings().microbatch_rows(count) for count in (1, 8, 16, 512)] == [64, 64, 32, 1]
+    assert Settings(microbatch_seqs=100).microbatch_rows(1) == 64
+
+
+def test_the_arena_is_a_share_of_one_hidden_tensor_a_layer():
+    assert small_model(microbatch_seqs=3)[0].arena.nbytes == 0.25 * 2 * (3 * 32 * 512 * 2)
+    assert small_model(ffn_cache="dense")[0].arena is None
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.made += [(StorageWeakRef(tensor.untyped_storage()), tensor.numel()) for tensor in tensors]
+        return result
+
+
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("cache", ["dense", "bitsparse", "checkpoint"])
+def test_no_dense_hidden_tensor_outlives_forward(cache, lean):
+    model, inputs, targets = small_model(ffn_cache=cache, lean=lean)
+    with Allocations() as allocations:
+        loss = train_gpt.forward(model, inputs, targets)
+    alive = [size for storage, size in allocations.made if not storage.expired()]
+    assert (192 * 512 in alive) == (cache == "dense")
+    loss.backward()
+
+
+@pytest.mark.parametrize(("cache", "lean"), [("bitsparse", False), ("dense", False), ("checkpoint", True)])
+def test_compiled_models_compile_once_and_keep_what_they_should(monkeypatch, cache, lean):
+    graphs, real_compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real_compile(f, backend=backend, **options))
+    changes = {"ffn_cache": cache, "lean": lean, "num_layers": 1}
+    model, inputs, targets = small_model(**changes, compile=True)
+    eager = small_model(**changes)[0]
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t.detach(), lambda t: t):
+        loss = train_gpt.forward_backward(model, inputs, targets)
+    if lean:  # whose own hooks hide from ours what the MLP saves
+        kept, kept_eager = (memory.kept_for_backward(lambda m=m: m(inputs, targets)) for m in (model, eager))
+        assert kept < kept_eager + 192 * 128 * 2
+    else:
+        assert (192 * 512 in saved) == (cache == "dense")
+    assert loss.item() == pytest.approx(train_gpt.forward_backward(eager, inputs, targets).item(), rel=1e-3)
+    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 0.05 * theirs.grad.norm()
+
+    settings, val = Settings(**SMALL | changes | {"compile": True}), torch.randint(64, (2, 8, 32))
+    with ranks.joined(toy.CPU):
+        train_gpt.warm_up(model, settings, val)
+        train_gpt.validation_loss(model, settings, val)
+        train_gpt.nonzero_shares(model, val)
+        train_gpt.batch_gradients(model, *torch.randint(64, (2, 12, 32)), rows=6)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_ffn_cache_changes_only_the_memory(lean):
+    gradients, kept = {}, {}
+    for cache in ("dense", "bitsparse", "checkpoint"):
+        model, inputs, targets = small_model(ffn_cache=cache, lean=lean)
+        kept[cache] = memory.kept_for_backward(lambda: model(inputs, targets))  # noqa: B023
+        train_gpt.forward_backward(model, inputs, targets)
+        gradients[cache] = [parameter.grad.float() for parameter in model.parameters()]
+    hidden_bytes = 2 * 192 * 512 * 2
+    assert kept["dense"] - kept["checkpoint"] == pytest.approx(2 * hidden_bytes, rel=0.01)
+    assert kept["bitsparse"] - kept["checkpoint"] == pytest.approx(hidden_bytes / 16, rel=0.1)  # the masks
+    for cache in ("bitsparse", "checkpoint"):
+        for ours, dense in zip(gradients[cache], gradients["dense"], strict=True):
+            assert (ours - dense).norm() <= 0.01 * dense.norm()
+
+
+def test_gradients_are_sent_in_a_fixed_order_while_backward_runs(monkeypatch):
+    model, inputs, targets = small_model(lean=True)
+    sent, all_reduce = [], torch.distributed.all_reduce
+
+    def record(tensor, **options):
+        sent.append((tensor, model.embed.weight.grad is None))
+        return all_reduce(tensor, **options)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", record)
+    with ranks.joined(toy.CPU):
+        train_gpt.batch_gradients(model, inputs, targets, rows=6)
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2][::-1]
+    assert all(tensor is matrix.grad for (tensor, _), matrix in zip(sent[:-1], matrices, strict=True))
+    assert [early for _, early in sent] == [True] * (len(matrices) - 1) + [False, False]
+
+
+def test_validation_loss_does_not_depend_on_the_microbatch():
+    model, *_ = small_model()
+    val = torch.randint(64, (2, 7, 32))
+    with ranks.joined(toy.CPU):
+        losses = [train_gpt.validation_loss(model, Settings(**SMALL, microbatch_seqs=size), val) for size in (1, 3, 6)]
+    assert losses == pytest.approx([model(*val).item() / (7 * 32)] * 3, abs=1e-5)
+
+
+def test_nonzero_shares_are_by_layer():
+    model, *val = small_model()
+    torch.nn.init.constant_(model.blocks[1].mlp.fc.bias, -100)
+    assert train_gpt.nonzero_shares(model, torch.stack(val)) == pytest.approx([0.5, 0], abs=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_step_never_waits_for_the_gpu(lean):
+    device = torch.device("cuda", 0)
+    with ranks.joined(device):
+        model = train_gpt.build_model(Settings(**SMALL, lean=lean), device)
+        optimizers, (inputs, targets) = train_gpt.build_optimizers(model), torch.randint(64, (2, 12, 32), device=device)
+        try:
+            for step, mode in enumerate(["default", "error"]):
+                torch.cuda.set_sync_debug_mode(mode)
+                loss = train_gpt.batch_gradients(model, inputs, targets, rows=6)
+                train_gpt.update(optimizers, step, 10)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert 0 < loss.item() / inputs.numel() < 5
