@@ -22,7 +22,7 @@ def find_block(block: tl.tensor, prefix: tl.tensor, rows: tl.tensor, COLUMNS: tl
     first, within = block // (8 * ACROSS) * 8, block % (8 * ACROSS)
     height = tl.minimum(tl.cdiv(rows, 128) - first, 8)
     top, left = (first + within % height) * 128, (within // height).to(tl.int32) * 128
-    missed = ()
+    missed: tl.tuple = ()
     for quarter in tl.static_range(4):
         row, column = top + quarter // 2 * 64, left + quarter % 2 * 64
         at = prefix + row // 64 * ((COLUMNS + 63) // 64) + column // 64

@@ -46,7 +46,7 @@ def branch(
 ) -> tuple[Tensor, Result]:
     """Adds `pending` to the stream, and returns that with f(rms_norm(stream) * gains). The input of f is not kept.
 
-    The pending bias is added here so that its gradient comes out of the norm's backward pass, and needs none of its own.
+    The pending bias is added here so that its gradient comes out of the norm's backward pass at no cost.
     """
     stream, normed = _AddAndNormalize.apply(stream, gains, *(pending or (None, None)))
     del pending

@@ -1,8 +1,8 @@
 """A persistent matmul whose epilogue has warps of its own, and so runs during the next block's multiplication.
 
-Each processor works on blocks of 128 x 256. One warp loads operands into a ring. Two warp groups multiply, each 64 rows,
-and leave their halves in shared memory as four dense tiles. Four epilogue warps then take a tile each, using the 8 KiB
-that it lies in as their stage. The epilogue is the caller's:
+Each processor works on blocks of 128 x 256. One warp loads operands into a ring. Two warp groups multiply, 64 rows
+each, and leave their halves in shared memory as four dense tiles. Four epilogue warps then take a tile each, using the
+8 KiB that it lies in as their stage. The epilogue is the caller's:
 
     EPILOGUE(stage, place, operands, COLUMNS, OPTIONS)    handles one tile
     PREPARE(upper_place, lower_place, operands)           runs while the block is still being multiplied
@@ -13,7 +13,6 @@ Both are per-thread code, as in `warp`, and must hold no operation of Triton's t
 import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -38,7 +37,8 @@ class Epilogue(NamedTuple):
 
 
 @gluon.jit
-def _block_count(rows: gl.tensor, only_missed: gl.tuple, COLUMNS: gl.constexpr) -> gl.tensor:
+def _block_count(work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tensor:
+    rows, only_missed = work
     blocks = (rows + 127) // 128 * ((COLUMNS + 255) // 256)
     if len(only_missed) != 0:
         blocks = gl.where(gl.load(only_missed[1] + MISSED) == 0, 0, blocks)
@@ -46,13 +46,12 @@ def _block_count(rows: gl.tensor, only_missed: gl.tuple, COLUMNS: gl.constexpr) 
 
 
 @gluon.jit
-def _find(
-    block: gl.tensor, rows: gl.tensor, only_missed: gl.tuple, COLUMNS: gl.constexpr, BAND: gl.constexpr
-) -> gl.tuple:
+def _find(block: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr, BAND: gl.constexpr) -> gl.tuple:
     """A block's first row and column, and whether it is to be computed.
 
     Blocks run down bands of rows, so that those in flight share their operands in L2.
     """
+    rows, only_missed = work
     ACROSS: gl.constexpr = (COLUMNS + 255) // 256
     first, within = block // (BAND * ACROSS) * BAND, block % (BAND * ACROSS)
     height = gl.minimum((rows + 127) // 128 - first, BAND)
@@ -78,20 +77,19 @@ def _advance(slot: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _load(
+    work: gl.tuple,
+    ring: gl.tuple,
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    ring: gl.tuple,
-    rows: gl.tensor,
-    only_missed: gl.tuple,
     COLUMNS: gl.constexpr,
+    BAND: gl.constexpr,
     WIDTH: gl.constexpr,
     B_BY_ROWS: gl.constexpr,
-    BAND: gl.constexpr,
 ) -> None:
     a_slots, b_slots, loaded, consumed = ring
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)  # waiting for phase 1 of a new barrier passes at once
-    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
-        top, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+    for block in range(gl.program_id(0), _block_count(work, COLUMNS), gl.num_programs(0)):
+        top, left, wanted = _find(block, work, COLUMNS, BAND)
         if wanted:
             for k in range(0, WIDTH, _DEPTH):
                 mbarrier.wait(consumed.index(slot), phase)
@@ -105,16 +103,15 @@ def _load(
 
 @gluon.jit
 def _multiply(
+    work: gl.tuple,
     ring: gl.tuple,
     handoff: gl.tuple,
     bias: gl.tuple,
-    rows: gl.tensor,
-    only_missed: gl.tuple,
     HALF: gl.constexpr,
     COLUMNS: gl.constexpr,
+    BAND: gl.constexpr,
     WIDTH: gl.constexpr,
     B_BY_ROWS: gl.constexpr,
-    BAND: gl.constexpr,
 ) -> None:
     a_slots, b_slots, loaded, consumed = ring
     halves, filled, emptied = handoff
@@ -122,8 +119,8 @@ def _multiply(
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16])
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
     product = gl.zeros((64, 256), gl.float32, LAYOUT)
-    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
-        _, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+    for block in range(gl.program_id(0), _block_count(work, COLUMNS), gl.num_programs(0)):
+        _, left, wanted = _find(block, work, COLUMNS, BAND)
         if wanted:
             if len(bias) != 0:
                 column = left + gl.arange(0, 256, layout=gl.SliceLayout(0, LAYOUT))
@@ -149,22 +146,21 @@ def _multiply(
 
 @gluon.jit
 def _finish(
+    work: gl.tuple,
     handoff: gl.tuple,
     operands: gl.tuple,
-    rows: gl.tensor,
-    only_missed: gl.tuple,
-    HALVES_OFFSET: gl.constexpr,
+    HALVES_AT: gl.constexpr,
     COLUMNS: gl.constexpr,
+    BAND: gl.constexpr,
     EPILOGUE: gl.constexpr,
     PREPARE: gl.constexpr,
     OPTIONS: gl.constexpr,
-    BAND: gl.constexpr,
 ) -> None:
-    _, filled, emptied = handoff
-    stages = ptx.compiler_shared_memory() + HALVES_OFFSET + ptx.warp() * warp.STAGE_BYTES
+    rows, filled, emptied = work[0], handoff[1], handoff[2]
+    stages = ptx.compiler_shared_memory() + HALVES_AT + ptx.warp() * warp.STAGE_BYTES
     turn = gl.to_tensor(0)
-    for block in range(gl.program_id(0), _block_count(rows, only_missed, COLUMNS), gl.num_programs(0)):
-        top, left, wanted = _find(block, rows, only_missed, COLUMNS, BAND)
+    for block in range(gl.program_id(0), _block_count(work, COLUMNS), gl.num_programs(0)):
+        top, left, wanted = _find(block, work, COLUMNS, BAND)
         if wanted:
             tile_column = left // 64 + ptx.warp()
             if PREPARE is not None:
@@ -212,39 +208,22 @@ def matmul_kernel(
     b_slots = gl.allocate_shared_memory(b.dtype, [_SLOTS] + b.block_type.shape, b.layout)
     halves = gl.allocate_shared_memory(a.dtype, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
     a_slots = gl.allocate_shared_memory(a.dtype, [2 * _SLOTS] + a.block_type.shape, a.layout)
-    HALVES_OFFSET: gl.constexpr = _SLOTS * b.block_type.nbytes
+    HALVES_AT: gl.constexpr = _SLOTS * b.block_type.nbytes
     ring = a_slots, b_slots, _barriers(_SLOTS, 1), _barriers(_SLOTS, 2)
     handoff = halves, _barriers(2, 1), _barriers(2, 1)
     hopper.fence_async_shared()
+    work = rows, only_missed
+    # The epilogue gets the registers that are left. A bias takes 32, since it is loaded before the multiplication.
+    REGISTERS: gl.constexpr = 184 if len(bias) != 0 else 160
     gl.warp_specialize(
         [
-            (
-                _finish,
-                (
-                    handoff,
-                    operands + (capacity,),
-                    rows,
-                    only_missed,
-                    HALVES_OFFSET,
-                    COLUMNS,
-                    EPILOGUE,
-                    PREPARE,
-                    OPTIONS,
-                    BAND,
-                ),
-            ),
-            (
-                _multiply,
-                (ring, handoff, bias, rows, only_missed, gl.constexpr(0), COLUMNS, WIDTH, B_BY_ROWS, BAND),
-            ),
-            (
-                _multiply,
-                (ring, handoff, bias, rows, only_missed, gl.constexpr(1), COLUMNS, WIDTH, B_BY_ROWS, BAND),
-            ),
-            (_load, (a, b, ring, rows, only_missed, COLUMNS, WIDTH, B_BY_ROWS, BAND)),
+            (_finish, (work, handoff, operands + (capacity,), HALVES_AT, COLUMNS, BAND, EPILOGUE, PREPARE, OPTIONS)),
+            (_multiply, (work, ring, handoff, bias, gl.constexpr(0), COLUMNS, BAND, WIDTH, B_BY_ROWS)),
+            (_multiply, (work, ring, handoff, bias, gl.constexpr(1), COLUMNS, BAND, WIDTH, B_BY_ROWS)),
+            (_load, (work, ring, a, b, COLUMNS, BAND, WIDTH, B_BY_ROWS)),
         ],
         worker_num_warps=[4, 4, 1],
-        worker_num_regs=[184 if len(bias) != 0 else 160, 184 if len(bias) != 0 else 160, 24],
+        worker_num_regs=[REGISTERS, REGISTERS, 24],
     )
 
 

@@ -1,9 +1,11 @@
 """One thread's instructions. A pair is two 16-bit values in an int32, and a quad is four pairs: one 16-byte unit."""
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-Quad = gl.tuple
+Quad: TypeAlias = gl.tuple
 
 
 @gluon.jit

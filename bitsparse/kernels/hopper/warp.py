@@ -32,7 +32,7 @@ def _quad_pointer(matrix: gl.tensor, place: gl.tuple, QUAD: gl.constexpr, COLUMN
 
 @gluon.jit
 def load_tile(matrix: gl.tensor, place: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
-    quads = ()
+    quads: gl.tuple = ()
     for q in gl.static_range(16):
         pointer, inside = _quad_pointer(matrix, place, q, COLUMNS)
         quads += (ptx.load_quad(pointer, inside),)
@@ -62,7 +62,7 @@ def staged_quad(stage: gl.tensor, place: gl.tuple, QUAD: gl.constexpr) -> ptx.Qu
 
 @gluon.jit
 def staged_tile(stage: gl.tensor, place: gl.tuple) -> gl.tuple:
-    quads = ()
+    quads: gl.tuple = ()
     for q in gl.static_range(16):
         quads += (staged_quad(stage, place, q),)
     ptx.sync_warp()  # from here on, the stage may be overwritten
@@ -84,7 +84,7 @@ def activate(r: ptx.Quad, SQUARED: gl.constexpr, DTYPE: gl.constexpr) -> ptx.Qua
 
 @gluon.jit
 def _mask_word(quads: gl.tuple, BAND: gl.constexpr) -> gl.tensor:
-    halves = ()
+    halves: gl.tuple = ()
     for half in gl.static_range(2):
         bits = gl.to_tensor(0)
         for i in gl.static_range(8):
@@ -96,7 +96,8 @@ def _mask_word(quads: gl.tuple, BAND: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _ranks(words: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
     """How many of the tile's values precede each of this lane's patches, and how many there are."""
-    ranks, count = (), gl.to_tensor(0)
+    ranks: gl.tuple = ()
+    count = gl.to_tensor(0)
     for band in gl.static_range(0, 4, 2):  # two bands a scan, since each has at most 1,024 values
         own = ptx.pair_of(ptx.popcount(words[band]), ptx.popcount(words[band + 1]))
         through = ptx.warp_cumsum(own)
@@ -143,7 +144,7 @@ def pack(quads: gl.tuple, stage: gl.tensor, place: gl.tuple, cache: gl.tuple, SI
 @gluon.jit
 def _lenders(stage: gl.tensor, borrower: gl.tensor) -> gl.tuple:
     """The 15 head values whose sign bits hold one value of the tail."""
-    lenders = ()
+    lenders: gl.tuple = ()
     for bit in gl.static_range(15):
         lenders += (ptx.load_shared_value(stage + 30 * borrower + 2 * bit),)
     return lenders
@@ -190,9 +191,9 @@ def stage_values(
 @gluon.jit
 def gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr) -> gl.tuple:
     """This lane's four quads of one band, from staged values."""
-    quads = ()
+    quads: gl.tuple = ()
     for row in gl.static_range(4):
-        quad = ()
+        quad: gl.tuple = ()
         for column in gl.static_range(0, 8, 2):
             at, low = ptx.pull(at, word, 8 * row + column)
             at, high = ptx.pull(at, word, 8 * row + column + 1)
@@ -226,7 +227,7 @@ def no_sums() -> gl.tuple:
 
 @gluon.jit
 def add_to_sums(sums: gl.tuple, quad: ptx.Quad, DTYPE: gl.constexpr) -> gl.tuple:
-    added = ()
+    added: gl.tuple = ()
     for i in gl.static_range(4):
         low, high = ptx.widen(quad[i], DTYPE)
         added += (sums[2 * i] + low, sums[2 * i + 1] + high)
@@ -236,7 +237,8 @@ def add_to_sums(sums: gl.tuple, quad: ptx.Quad, DTYPE: gl.constexpr) -> gl.tuple
 @gluon.jit
 def store_sums(grad_sums: gl.tensor, sums: gl.tuple, place: gl.tuple) -> None:
     """Adds up the four lanes that share 8 columns."""
-    lane, totals = ptx.lane(), ()
+    lane = ptx.lane()
+    totals: gl.tuple = ()
     for i in gl.static_range(8):
         total = sums[i]
         for distance in gl.static_range(8, 17, 8):
@@ -263,7 +265,7 @@ def differentiate(
         store_quad(hidden[0], place, activate(r, SQUARED, hidden[0].dtype.element_ty), QUAD, COLUMNS)
     if hidden[1] is not None:
         DTYPE: gl.constexpr = hidden[1].dtype.element_ty
-        dz = ()
+        dz: gl.tuple = ()
         for i in gl.static_range(4):
             grad = grads[i]
             if SQUARED:

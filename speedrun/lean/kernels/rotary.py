@@ -3,7 +3,6 @@
 A program takes one head at a few positions through several rows, so it finds its angles once.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
