@@ -61,7 +61,7 @@ def panels(results: Results, title: str, columns: int, rows: int = 1) -> tuple[F
     return figure, axes
 
 
-def select(rows: Iterable[Row], **wanted: Any) -> list[Row]:
+def select(rows: Iterable[Row], /, **wanted: Any) -> list[Row]:
     return [row for row in rows if all(row.get(key) == value for key, value in wanted.items())]
 
 

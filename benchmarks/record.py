@@ -16,17 +16,19 @@ import shlex
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import plot
-from speedrun.checkpoints import replacing
+from benchmarks import footprint, plot
 from speedrun.errors import Refusal
+
+T = TypeVar("T")
 
 
 def own_device() -> torch.device:
@@ -41,6 +43,7 @@ class Record:
     ) -> None:
         self._folder, self._draw, self._began = Path(settings.out_dir), draw, time.monotonic()
         self._log: list[str] = []
+        self._errors = 0
         self._old_files = plot.read_results(self._folder)["files"] if (self._folder / "results.json").exists() else []
         self.results: plot.Results = {
             "experiment": name,
@@ -65,10 +68,12 @@ class Record:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self.rows:
-            self.results["complete"] = error is None
+            self.results["complete"] = error is None and not self._errors
             self.say("done" if error is None else f"stopped by {error.__name__}")
             self._save()
             print(f"figure: {plot.save(self._folder, self._draw)}", flush=True)
+        if self._errors and error is None:
+            raise Refusal(f"{self._errors} measurement(s) failed, with the tracebacks above; the rest are recorded")
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -96,6 +101,19 @@ class Record:
         self.say(" ".join(f"{key}:{_short(value)}" for key, value in shown.items() if not isinstance(value, list)))
         self._save()
 
+    def attempt(self, measure: Callable[[], T]) -> T | dict[str, Any]:
+        """The result, or else the fields of a row that say why there is none.
+
+        Running out of memory is a result. Any other error lets the other arms finish, and then fails the command.
+        """
+        try:
+            found = footprint.unless_out_of_memory(measure)
+        except Exception as error:
+            traceback.print_exc()
+            self._errors += 1
+            return {"error": type(error).__name__}
+        return {"out_of_memory": True} if found is None else found
+
     def claim(self, *names: str) -> None:
         """Make more files part of the record. Refuses if one is there and belongs to something else."""
         for name in names:
@@ -105,8 +123,9 @@ class Record:
 
     def write(self, name: str, content: bytes) -> None:
         """Write a claimed file, after the first row."""
-        with replacing(self._folder / name) as file:
-            file.write(content)
+        partial = self._folder / f"{name}.partial"
+        partial.write_bytes(content)
+        partial.replace(self._folder / name)
 
     def _save(self) -> None:
         while self._old_files:

@@ -1,0 +1,173 @@
+"""The trainer's model as experiments use it: its arms, trained weights that they share, and text to run them on."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import bitsparse
+import train_gpt
+from benchmarks import compiling, footprint
+from benchmarks.one_tensor import one_tensor_ffn
+from benchmarks.record import own_device
+from speedrun import batches, fineweb, ranks
+from speedrun.config import setting
+from speedrun.errors import Refusal
+from train_gpt import GPT, MLP
+
+# `original` is `dense` compiled whole, as the recipe has it.
+Arm = Literal[
+    "original",
+    "dense",
+    "checkpoint",
+    "bitsparse",
+    "bitsparse_signpacked",
+    "lean_dense",
+    "lean_checkpoint",
+    "lean_bitsparse",
+    "lean_bitsparse_signpacked",
+    "lean_one_tensor",
+]
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Settings(compiling.Settings):
+    train_files: str = setting(fineweb.TRAIN_FILES, "glob of shards to train on when there is no init_from")
+    val_files: str = setting(fineweb.VAL_FILES, "glob of shards whose text is measured on")
+    init_from: str = setting("", "trained weights: a state dict, checkpoint or run folder; by default a short run")
+    train_steps: int = setting(300, "steps of that short run", least=1)
+    train_rows: int = setting(64, "rows in a step of that short run", least=1)
+    vocab_size: int = setting(50304, "rows of the embedding and the head", least=1, most=65536)
+    num_layers: int = setting(12, "blocks", least=1)
+    model_dim: int = setting(768, "width, a multiple of 128", least=128)
+    seq_len: int = setting(1024, "tokens in a row", least=2)
+
+    def trainer(self, arm: Arm, rows: int = 1) -> train_gpt.Settings:
+        """With an empty arena: see `set_arena`."""
+        sizes = {name: getattr(self, name) for name in ("vocab_size", "num_layers", "model_dim", "seq_len")}
+        return train_gpt.Settings(
+            **sizes,
+            **switches(arm),
+            train_files=self.train_files,
+            val_files=self.val_files,
+            batch_tokens=rows * self.seq_len,
+            val_tokens=rows * self.seq_len,
+            microbatch_seqs=rows,
+            arena_density=0,
+            compile=self.compile,
+        )
+
+    def hidden_bytes(self, tokens: int) -> int:
+        """One dense hidden tensor for each layer, of which the trainer's arena_density is a share."""
+        return self.num_layers * tokens * 4 * self.model_dim * torch.bfloat16.itemsize
+
+
+def switches(arm: str) -> dict[str, Any]:
+    """The trainer's settings that make an arm."""
+    cache = next((cache for cache in ("bitsparse", "checkpoint") if cache in arm), "dense")
+    return {"ffn_cache": cache, "lean": arm.startswith("lean_"), "sign_packing": arm.endswith("signpacked")}
+
+
+def require_numbers(name: str, values: Sequence[float], least: float) -> None:
+    if not values or min(values) < least:
+        raise Refusal(f"{name} is {list(values)}; it must list numbers, each at least {least:g}")
+
+
+def text(settings: Settings, tokens: int, device: torch.device) -> Tensor:
+    """[2, tokens]: inputs and targets from the start of the validation shards."""
+    if fineweb.is_fineweb(settings.val_files):
+        fineweb.fetch_needed("", settings.val_files, 0, 1)
+    return batches.validation_rows(settings.val_files, tokens, tokens, settings.vocab_size)[:, 0].to(device)
+
+
+def as_rows(stream: Tensor, rows: int, length: int) -> Tensor:
+    """[2, rows, length]. The text starts again if it is too short."""
+    return stream[:, torch.arange(rows * length, device=stream.device) % stream.size(1)].reshape(2, rows, length)
+
+
+@contextmanager
+def trained(settings: Settings, device: torch.device) -> Iterator[str]:
+    """Where trained weights are: at init_from, or else in a short run that lasts as long as this context."""
+    if settings.init_from:
+        yield settings.init_from
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        run = replace(
+            settings.trainer("lean_bitsparse", settings.train_rows),
+            steps=settings.train_steps,
+            microbatch_seqs=16,
+            arena_density=0.5,
+            val_every=0,
+            save_every=0,
+            out_dir=folder,
+        )
+        fineweb.fetch_needed(run.train_files, run.val_files, run.steps, run.batch_tokens)
+        with ranks.joined(device):
+            if code := train_gpt.train(run, device):
+                raise SystemExit(code)
+        yield folder
+
+
+def load_weights(settings: Settings, source: str, device: torch.device) -> Weights:
+    """With no source, the initial weights."""
+    return train_gpt.build_model(replace(settings.trainer("lean_bitsparse"), init_from=source), device).state_dict()
+
+
+def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device) -> GPT:
+    """The trainer's model, on the very tensors of `weights`: an arm that is not running takes only its arena."""
+    with device:
+        model = train_gpt.build_model(settings.trainer(arm), device)
+    model.load_state_dict(weights, assign=True)
+    if arm == "lean_one_tensor":
+        for mlp in mlps(model):
+            mlp.plain_ffn = one_tensor_ffn
+    return model
+
+
+def mlps(model: GPT) -> list[MLP]:
+    return [module for module in model.modules() if isinstance(module, MLP)]
+
+
+def set_arena(model: GPT, nbytes: float) -> None:
+    """Replace the arena, if the model has one. The old one is freed first."""
+    if model.arena is not None:
+        for size in (0, int(nbytes)):
+            if size:  # or it might be cut from a large cached block, and keep that reserved
+                torch.cuda.empty_cache()
+            model.arena = bitsparse.Arena(size, model.proj.weight.device)
+            for mlp in mlps(model):
+                mlp.arena = model.arena
+
+
+def one_pass(model: GPT, batch: Tensor) -> None:
+    """Forward and backward, leaving no gradients behind."""
+    try:
+        train_gpt.forward_backward(model, *batch)
+    finally:
+        model.zero_grad()
+
+
+def memory_of_pass(model: GPT, batch: Tensor) -> dict[str, float]:
+    """The peak with weights, gradients, batch and arena, and the arena's use."""
+    peak = footprint.peak_mib(lambda: one_pass(model, batch), batch.device, [*model.parameters(), batch, model.arena])
+    return {"tokens": batch[0].numel(), "peak_mib": peak, **footprint.arena_use(model.arena)}
+
+
+def nonzero(settings: Settings, weights: Weights, stream: Tensor) -> dict[str, Any]:
+    model = build(replace(settings, compile=False), "dense", weights, stream.device)
+    shares = train_gpt.nonzero_shares(model, as_rows(stream, 4, settings.seq_len))
+    return {"nonzero": sum(shares) / len(shares), "nonzero_by_layer": shares}
+
+
+def compile_trainer(settings: train_gpt.Settings, rows: int) -> None:
+    """A job that compiles what the trainer would for microbatches of `rows`."""
+    device = own_device()
+    with device:
+        model = train_gpt.build_model(replace(settings, arena_density=0, init_from=""), device)
+    batch = torch.zeros(2, rows, settings.seq_len, dtype=torch.int64, device=device)
+    compiling.without_running(lambda: one_pass(model, batch))

@@ -1,0 +1,107 @@
+"""The model compiled piece by piece with one dynamic dimension, for experiments that run it at many sizes.
+
+The trainer compiles the whole model for its one shape, which takes about a minute each time. Here a piece is compiled
+once, for all layers and sizes. It keeps the same tensors for backward, but nothing is fused across its borders.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import compiling, gpt
+from benchmarks.record import own_device
+from train_gpt import GPT, Block
+
+# What is compiled in a block that is not lean: its attention, for any length, or all of it, for any number of rows.
+Cut = Literal["attention", "block"]
+
+
+def _entry(tokens: Tensor, model: GPT) -> Tensor:
+    return model.norm1(model.embed(tokens))
+
+
+def _attention(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    x = x + block.attn(block.norm1(x))
+    return x, block.norm2(x)
+
+
+def _block(x: Tensor, block: Block) -> Tensor:
+    return block(x)
+
+
+def _head(x: Tensor, targets: Tensor, model: GPT) -> Tensor:
+    return F.cross_entropy(model.logits(x), targets, reduction="sum")
+
+
+def _compiled(piece: str) -> Callable[..., Any]:
+    if piece == "attention":
+        return compiling.dynamic(_attention, dim=1)
+    if piece == "head":
+        return compiling.dynamic(_head, tensors=2)
+    return compiling.dynamic({"entry": _entry, "block": _block}[piece])
+
+
+def _over_tokens(ffn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    compiled = compiling.dynamic(ffn)
+    return lambda x, *parameters: compiled(x.flatten(0, 1), *parameters).view_as(x)
+
+
+def build(settings: gpt.Settings, arm: gpt.Arm, weights: gpt.Weights, device: torch.device, cut: Cut) -> GPT:
+    """Like `gpt.build`. A lean model has what the trainer compiles, its dense or checkpointed MLP, and no more."""
+    model = gpt.build(replace(settings, compile=False), arm, weights, device)
+    if not settings.compile:
+        return model
+    if model.lean:
+        if arm in ("lean_dense", "lean_checkpoint"):
+            ffn = _over_tokens(gpt.mlps(model)[0].plain_ffn)
+            for mlp in gpt.mlps(model):
+                mlp.plain_ffn = ffn
+        return model
+    entry, middle, head = _compiled("entry"), _compiled(cut), _compiled("head")
+
+    def forward(tokens: Tensor, targets: Tensor) -> Tensor:
+        x = entry(tokens.flatten(), model).view(*tokens.shape, -1)
+        for block in model.blocks:
+            if cut == "block":
+                x = middle(x, block)
+            else:
+                x, normed = middle(x, block)
+                x = x + block.get_submodule("mlp")(normed)
+                del normed
+        return head(x.flatten(0, 1), targets.flatten(), model)
+
+    model.forward = forward  # type: ignore[method-assign]
+    return model
+
+
+def compile_jobs(
+    settings: gpt.Settings, arms: tuple[gpt.Arm, ...], cut: Cut, rows: int, length: int
+) -> dict[str, Callable[[], None]]:
+    """One job for each piece, which is then tuned for `rows` of `length` tokens."""
+    needed: dict[str, tuple[str, gpt.Arm]] = {}
+    for arm in arms if settings.compile else ():
+        if not arm.startswith("lean_"):
+            needed[f"block, {arm}" if cut == "block" else cut] = cut, arm
+            needed |= {"head": ("head", arm), "entry": ("entry", arm)}
+        elif arm in ("lean_dense", "lean_checkpoint"):
+            needed[f"MLP, {arm}"] = "mlp", arm
+    return {name: partial(_compile, settings, arm, piece, rows, length) for name, (piece, arm) in needed.items()}
+
+
+def _compile(settings: gpt.Settings, arm: gpt.Arm, piece: str, rows: int, length: int) -> None:
+    device, settings = own_device(), replace(settings, num_layers=1)
+    model = build(settings, arm, gpt.load_weights(settings, "", device), device, "block")
+    tokens = torch.zeros(rows * length, dtype=torch.int64, device=device)
+    if piece == "mlp":  # the first compiled code of a lean model
+        compiling.without_running(partial(model, *[tokens.view(rows, length)] * 2))
+    else:
+        x = torch.zeros(rows, length, settings.model_dim, dtype=torch.bfloat16, device=device, requires_grad=True)
+        arguments = {"entry": (tokens, model), "head": (x.flatten(0, 1), tokens, model)}.get(
+            piece, (x, model.blocks[0])
+        )
+        compiling.without_running(partial(_compiled(piece), *arguments))

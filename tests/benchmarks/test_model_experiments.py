@@ -1,0 +1,157 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from toy_experiments import ROOT, SIZES, by_arm, measure, shards
+
+import train_gpt
+from benchmarks import compiling, gpt, loss, memory, microbatch, pieces, plot, step
+from speedrun.config import read_settings
+from speedrun.metrics import read_metrics
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu(monkeypatch):
+    """The sizes here are chosen for a CPU's measures."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Flags for a tiny model whose down projections are not zero, so that gradients reach every weight."""
+    flags = SIZES | shards(tmp_path)
+    weights = gpt.load_weights(gpt.Settings(**flags), "", CPU)
+    for name, tensor in weights.items():
+        if "proj.weight" in name:
+            tensor.normal_(std=0.05)
+    torch.save(weights, tmp_path / "weights.pt")
+    return flags | {"init_from": str(tmp_path / "weights.pt"), "compile": False}
+
+
+def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
+    flags = toy | {"init_from": "", "train_steps": 1, "train_rows": 2, "rows": 4, "few_rows": 2, "repeats": 1}
+    results = measure(step, tmp_path / "step", **flags)
+    passes = by_arm(results, kind="pass")
+    assert list(passes) == results["settings"]["arms"]
+    for row in passes.values():
+        assert row["mib_per_token"] == pytest.approx((row["peak_mib"] - row["few_rows_peak_mib"]) / 32)
+        assert row["ratio"] == pytest.approx(row["ms"] / passes["original"]["ms"])
+    sparse = passes["lean_bitsparse"]
+    assert sparse["arena_mib"] == 2 * sparse["few_rows_arena_mib"] == 0.25 * 64 * 512 * 2 / 2**20
+    assert sparse["arena_miss_share"] > 0 and 0.4 < sparse["nonzero"] < 0.6 and sparse["kernel_path"] == "reference"
+    assert [row["ms"] > 0 for row in by_arm(results, kind="optimizer").values()] == [True, True]
+
+
+def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
+    settings = gpt.Settings(**toy)
+    weights, batch = gpt.load_weights(settings, toy["init_from"], CPU), gpt.as_rows(gpt.text(settings, 32, CPU), 2, 16)
+    model, other = (gpt.build(settings, "lean_bitsparse", weights, CPU) for _ in range(2))
+    assert model.proj.weight.data_ptr() == other.proj.weight.data_ptr()
+    gpt.set_arena(model, 2**20)
+    alone = gpt.memory_of_pass(model, batch)["peak_mib"]
+    gpt.set_arena(other, 2**23)
+    assert gpt.memory_of_pass(model, batch)["peak_mib"] == alone
+    assert gpt.memory_of_pass(other, batch)["peak_mib"] == alone + 7
+
+
+def test_memory_fits_slopes_and_records_an_arm_that_runs_out(toy, tmp_path, monkeypatch):
+    def small_card(x, *parameters):
+        if x.size(1) > 16:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return dense_ffn(x, *parameters)
+
+    dense_ffn = train_gpt.dense_ffn
+    monkeypatch.setattr(train_gpt, "dense_ffn", small_card)
+    arms = ["dense", "bitsparse", "lean_bitsparse", "lean_bitsparse_signpacked"]
+    results = measure(memory, tmp_path / "memory", **toy, arms=arms, rows=2, lengths=[8, 16, 32], repeats=1)
+    longest, fits = by_arm(results, length=32), by_arm(results, kind="fit")
+    assert longest["dense"]["out_of_memory"] and "ms" not in longest["dense"]
+    assert all(longest[arm]["arena_miss_share"] == 0 < longest[arm]["ms"] for arm in arms[1:])
+    assert longest["lean_bitsparse_signpacked"]["arena_mib"] < longest["lean_bitsparse"]["arena_mib"]
+    peaks = [by_arm(results, length=length)["dense"]["peak_mib"] for length in (8, 16)]
+    assert fits["dense"]["mib_per_token"] == pytest.approx((peaks[1] - peaks[0]) / 16)
+    assert sorted(fits) == sorted(arms) and fits["bitsparse"]["paper_mib_per_token"] == 0.277
+
+
+@pytest.mark.parametrize(
+    ("arm", "cut", "graphs"), [("dense", "attention", 3), ("bitsparse", "block", 3), ("lean_checkpoint", "block", 1)]
+)
+def test_pieces_give_the_models_gradients_and_compile_once_for_all_sizes(toy, arm, cut, graphs):
+    settings, compiled = gpt.Settings(**toy), []
+    weights, stream = gpt.load_weights(settings, toy["init_from"], CPU), gpt.text(settings, 256, CPU)
+    whole = gpt.build(settings, arm, weights, CPU)
+
+    def counting(graph, inputs):
+        compiled.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    with compiling.configured():
+        model = pieces.build(gpt.Settings(**toy | {"compile": True}), arm, weights, CPU, cut)
+        for size in (5, 3, 7):
+            batch = gpt.as_rows(stream, *((2, size) if cut == "attention" else (size, 16)))
+            gpt.set_arena(model, 1024 * size)
+            with torch.compiler.set_stance(force_backend=counting):
+                got = train_gpt.forward_backward(model, *batch)
+            torch.testing.assert_close(got, train_gpt.forward_backward(whole, *batch))
+    assert len(compiled) == graphs
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 0.02 * theirs.grad.norm()
+
+
+def test_microbatch_trains_within_its_cap_and_checks_a_config(toy, tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text("microbatch_seqs = 4\nmemory_cap_gb = 0.001\n")
+    flags = {"arms": ["lean_dense"], "caps_gib": [0.008], "probe_rows": [16, 24], "batch_rows": 8}
+    results = measure(microbatch, tmp_path / "microbatch", **toy, **flags, check_config=str(config))
+    found = by_arm(results, kind="largest")["lean_dense"]
+    assert 0.9 * found["cap_mib"] < found["peak_mib"] <= found["cap_mib"] == 0.008 * 1024
+    assert found["tokens_per_s"] == pytest.approx(1000 * 16 * found["rows"] / found["ms"])
+    assert by_arm(results, kind="whole_batch")["lean_dense"]["tokens"] == 128
+    checked = by_arm(results, kind="config")
+    assert [(arm, row["rows"], row["out_of_memory"]) for arm, row in checked.items()] == [
+        ("lean_dense", 4, True),
+        ("lean_bitsparse", 4, True),
+    ]
+
+
+def test_the_search_goes_down_from_its_prediction_one_size_at_a_time():
+    settings = microbatch.Settings()
+    found = microbatch.largest(settings, lambda rows: {"ms": 1} if rows <= 250 else None, 280)
+    assert (found["rows"], found["failed_rows"]) == (248, [272, 256])
+    assert microbatch.largest(settings, lambda rows: None, 3)["failed_rows"] == [3, 2]
+    assert microbatch.largest(settings, lambda rows: {"ms": 1}, -40)["out_of_memory"]
+
+
+def test_loss_runs_through_torchrun_and_keeps_each_log(tmp_path):
+    run = SIZES | {"batch_tokens": 32, "val_tokens": 32, "steps": 2, "val_every": 1, "compile": False}
+    (tmp_path / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in run.items()))
+    flags = shards(tmp_path) | {"run_config": str(tmp_path / "run.toml"), "runs_dir": str(tmp_path / "runs")}
+    flags |= {"arms": ["dense"], "first_seed_arms": ["bitsparse_signpacked"], "seeds": [3], "at_once": 2}
+    runs = by_arm(measure(loss, tmp_path / "loss", **flags))
+    dense, sparse = runs["dense"], runs["bitsparse_signpacked"]
+    assert dense["val_loss"] == pytest.approx(sparse["val_loss"], abs=0.01)
+    assert [point["step"] for point in dense["curve"]] == [0, 1, 2] and dense["val_loss"] < dense["curve"][0][
+        "val_loss"
+    ]
+    assert "ms" not in dense and sparse["steps_with_misses"] == 2
+    assert read_metrics(tmp_path / "loss/dense_seed3.jsonl")[-1]["val_loss"] == dense["val_loss"]
+    log = (tmp_path / "loss/bitsparse_signpacked_seed3.log").read_text()
+    assert '"seed": 3' in log and '"sign_packing": true' in log
+
+    with pytest.raises(SystemExit, match="holds a run; pass --resume true"):
+        measure(loss, tmp_path / "loss", **flags)
+    assert len(plot.read_results(tmp_path / "loss")["rows"]) == 2
+
+
+def test_the_committed_loss_config_has_two_seeds_of_the_short_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    runs = loss.plan(read_settings(loss.Settings, ["--config", "configs/experiments/loss.toml"]))
+    switches = {(run.settings.ffn_cache, run.settings.sign_packing, run.seed) for run in runs if not run.settings.lean}
+    arms = ("dense", False), ("bitsparse", False), ("bitsparse", True)
+    assert switches == {(*arm, seed) for arm in arms for seed in (0, 1)}
+    assert {run.settings.steps for run in runs} == {300} and runs[0].folder == Path("runs/loss/dense_seed0")
