@@ -7,6 +7,7 @@ The recipe reads top to bottom: settings, model, optimizers, one step, validatio
 """
 
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -242,11 +243,11 @@ class GPT(nn.Module):
             return lean.head_loss(x, self.proj.weight, self.proj.bias, targets, SOFTCAP)
 
         stream = lean.embed(tokens, self.embed.weight, self.norm1.gains)
-        pending: list[Any] = [None]  # handed over with pop(), so that no name here outlives the addition
+        pending: dict[str, lean.Pending] = {}  # handed over with pop(), so that no name here outlives the addition
         for block in cast(Iterable[Block], self.blocks):
-            stream, *pending = lean.branch(stream, pending.pop(), block.norm1.gains, block.attn.lean_forward)
-            stream, *pending = lean.branch(stream, pending.pop(), block.norm2.gains, block.mlp.lean_forward)
-        return lean.branch(stream, pending.pop(), self.norm2.gains, head)[1]
+            for norm, layer in ((block.norm1, block.attn), (block.norm2, block.mlp)):
+                stream, pending["out"] = lean.branch(stream, pending.pop("out", None), norm.gains, layer.lean_forward)
+        return lean.branch(stream, pending.pop("out"), self.norm2.gains, head)[1]
 
 
 def build_model(settings: Settings, device: torch.device) -> GPT:
@@ -442,6 +443,7 @@ def warm_up(model: GPT, settings: Settings, val: Tensor) -> int:
 def train(settings: Settings, device: torch.device) -> int:
     """Run to the end, or until a signal. Returns the exit code."""
     rows, tokens = settings.microbatch_rows(ranks.count()), settings.batch_tokens
+    parent = os.getppid()
     at, saved, notes = progress.starting_point(settings)
     plan = batches.plan_batches(settings.train_files, tokens, settings.steps, settings.repeat_data, at.step, at.data)
     val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
@@ -469,7 +471,7 @@ def train(settings: Settings, device: torch.device) -> int:
         log.say("\n".join([*provenance.describe(asdict(settings), rows, device), *notes]))
         kept_bytes = warm_up(model, settings, val)
         loaded = batches.load_batches(plan, tokens, settings.seq_len, device)
-        with signals.stop_requests() as stop:
+        with signals.stop_requests(parent) as stop:
             if settings.validates_at(at.step):
                 validate()
             for batch, (inputs, targets) in zip(plan, loaded, strict=True):
@@ -478,8 +480,7 @@ def train(settings: Settings, device: torch.device) -> int:
                 total, stopped, usage = measures.of_step(loss, model.arena, kept_bytes, stop)  # the step's one wait
                 if stopped:
                     save()
-                    log.say(f"stopped after step {at.step}; add --resume true to continue")
-                    return 128 + stopped
+                    break
                 require_finite(total, "the training loss", at.step + 1)
                 seconds = clock.read()
                 update(optimizers, at.step, settings.steps)  # a GPU does this while the host logs and starts the next
@@ -489,7 +490,9 @@ def train(settings: Settings, device: torch.device) -> int:
                     save()
                 if settings.validates_at(at.step):
                     validate()
-    return 0
+            if stopped := int(ranks.gather([stop()], device).max()):  # it may have cut the last validation short
+                log.say(f"stopped after step {at.step}; add --resume true to continue")
+    return stopped and 128 + stopped
 
 
 def main() -> None:

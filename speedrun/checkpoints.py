@@ -85,7 +85,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def newest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     """The newest complete checkpoint, if the folder has any, and the damaged ones that were passed over."""
-    damaged = []
+    damaged: list[Path] = []
     for path in reversed(listed(folder).values()):
         try:
             return load(path), damaged

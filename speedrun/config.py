@@ -30,7 +30,7 @@ def read_settings(cls: type[T], argv: Sequence[str] | None = None) -> T:
     flags = _read_flags(fields, sys.modules[cls.__module__].__doc__, argv)
     path = flags.pop("config", None)
     values = {}
-    for origin, given in ((path, _read_toml(path) if path else {}), ("the command line", flags)):
+    for origin, given in ((str(path), _read_toml(path) if path else {}), ("the command line", flags)):
         for name, value in given.items():
             if name not in fields:
                 raise Refusal(f"unknown setting {name} in {origin}; {_suggestion(name, fields)}")

@@ -1,6 +1,7 @@
 """Read text files, folders and JSON Lines as a stream of documents, a piece of bounded size at a time."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,7 +54,7 @@ def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], o
                 done = 0
                 for piece in _json_pieces(file, path, text_key) if is_json else _text_pieces(file):
                     yield piece._replace(text=unicodedata.normalize("NFC", piece.text))
-                    position = file.buffer.tell()
+                    position = os.lseek(file.fileno(), 0, os.SEEK_CUR)
                     advance(position - done)
                     done = position
         except UnicodeDecodeError:

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
-    """Gives a function that returns the number of the signal that asked for a stop, or 0."""
+def stop_requests(parent: int) -> Iterator[Callable[[], int]]:
+    """Gives a function that returns the number of the signal that asked for a stop, or 0.
+
+    `parent` is the process that started this one, noted before anything slow.
+    """
     received: list[int] = []
-    parent = os.getppid()
 
     def requested() -> int:
         if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent:

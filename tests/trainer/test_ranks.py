@@ -20,8 +20,11 @@ def one_rank(tmp_path_factory):
 def assert_matches(settings, one_rank):
     for kind in ("train_loss", "val_loss"):
         assert toy.losses(settings, kind) == pytest.approx(toy.losses(one_rank, kind), abs=0.005)
-    for name, weight in toy.final_weights(one_rank).items():
-        assert toy.final_weights(settings)[name].float().norm() == pytest.approx(weight.float().norm(), rel=0.05), name
+    ours, theirs = (
+        {name: weight.float().norm().item() for name, weight in toy.final_weights(run).items()}
+        for run in (settings, one_rank)
+    )
+    assert ours == pytest.approx(theirs, rel=0.05)
 
 
 def start_nodes(settings):

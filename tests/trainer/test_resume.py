@@ -106,23 +106,24 @@ def test_ctrl_c_saves(unbroken, tmp_path, refusal):
     assert_identical(settings, unbroken)
 
 
-@pytest.mark.parametrize("calls", [2, 6])
-def test_a_stop_within_a_validation_or_a_step_leaves_no_trace(tmp_path, monkeypatch, calls):
+@pytest.mark.parametrize(("signal_at", "passes"), [(2, 3), (3, 4), (11, 11)])
+def test_a_stop_within_a_validation_or_a_step_leaves_no_trace(tmp_path, monkeypatch, signal_at, passes):
+    """The run makes 2 passes to validate, 4 in each of two steps, and 2 to validate. A void step makes its last."""
     settings = toy.tiny_run(tmp_path, steps=2, val_tokens=32, microbatch_seqs=2, out_dir=str(tmp_path / "whole"))
     toy.train_here(settings)
     stopped, forward, made = settings | {"out_dir": str(tmp_path / "stopped")}, train_gpt.forward, []
 
     def forward_and_signal(*arguments):
-        if callable(signal.getsignal(signal.SIGTERM)):
+        if callable(signal.getsignal(signal.SIGTERM)):  # which it is not while warming up
             made.append(None)
-            if len(made) == calls + (calls > 2):  # validation makes six calls, and a step four
+            if len(made) == signal_at:
                 signal.raise_signal(signal.SIGTERM)
         return forward(*arguments)
 
     with monkeypatch.context() as patch, train_gpt.ranks.joined(toy.CPU):
         patch.setattr(train_gpt, "forward", forward_and_signal)
         assert train_gpt.train(train_gpt.Settings(**stopped), toy.CPU) == 143
-    assert len(made) == {2: 3, 6: 8}[calls]  # straight to the step's last microbatch
+    assert len(made) == passes
     toy.train_here(stopped | {"resume": True})
     assert_identical(stopped, settings)
 
