@@ -62,16 +62,18 @@ def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], o
 
 
 def _text_pieces(file: TextIO) -> Iterator[Piece]:
+    """Without the blank lines at the file's start and end."""
     first, rest = True, ""
     while block := file.read(PIECE_CHARS):
-        rest += block
+        rest = re.sub(r"\A\s*\n", "", rest + block) if first else rest + block
         match = UP_TO_LAST_WORD_END.match(rest)
         if match or len(rest) > 16 * PIECE_CHARS:  # a megabyte without a space is cut where it stands
             cut = match.end() if match else len(rest)
             yield Piece(rest[:cut], first)
             first, rest = False, rest[cut:]
-    if rest.strip() or (rest and not first):
-        yield Piece(rest, first)
+    if rest.strip() or not first:
+        line_end = rest.find("\n", len(rest.rstrip()))
+        yield Piece(rest if line_end < 0 else rest[: line_end + 1], first)
 
 
 def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:

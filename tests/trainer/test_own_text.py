@@ -49,6 +49,7 @@ SAVED_AS = {
     "clean": str.encode,
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
 }
@@ -79,7 +80,11 @@ def test_folders_and_shard_sizes(tokenize, tmp_path, capsys):
 
 
 def test_cutting_a_file_into_pieces_changes_no_token(tokenize, tmp_path, monkeypatch):
-    text = "".join(random.Random(0).choices(["the", " ", " ", "\n", "\n", "\t", "é", "'s", "in", ".", "\x1c"], k=5000))
+    text = (
+        "a"
+        + "".join(random.Random(0).choices(["the", " ", " ", "\n", "\n", "\t", "é", "'s", "in", ".", "\x1c"], k=5000))
+        + "z"
+    )
     (tmp_path / "a.txt").write_text(text)
     monkeypatch.setattr(documents, "PIECE_CHARS", 7)
     assert tokenize(tmp_path / "a.txt", "--workers", 3) == expected(text)
