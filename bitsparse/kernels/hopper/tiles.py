@@ -12,14 +12,14 @@ from . import ptx, warp
 
 __all__ = ["activate_and_pack", "pack", "recompute_and_differentiate", "unpack", "unpack_and_differentiate"]
 
-_WARPS = gl.constexpr(4)
+_STAGES = gl.constexpr(4)  # in a program's shared memory, so six programs share a processor
 
 
 @gluon.jit
 def _own_tile(rows: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tuple, gl.tensor]:
     """This warp's stage and place, and whether there is a tile for it."""
-    tile = gl.program_id(0) * _WARPS + ptx.warp()
-    stage = ptx.own_shared_memory(_WARPS * warp.STAGE_BYTES) + ptx.warp() * warp.STAGE_BYTES
+    tile = gl.program_id(0) * gl.num_warps() + ptx.warp()
+    stage = ptx.own_shared_memory(_STAGES * warp.STAGE_BYTES) + ptx.warp() * warp.STAGE_BYTES
     tile_row = tile // (COLUMNS // 64)
     return stage, warp.locate(tile_row, tile % (COLUMNS // 64), rows, COLUMNS), tile_row * 64 < rows
 
@@ -79,7 +79,7 @@ def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
 
 
 def _launch_pack(matrix: Tensor, tiles: Tiles, activate: bool, squared: bool) -> None:
-    pack_kernel[_grid(tiles)](
+    pack_kernel[_grid(tiles, _STAGES.value)](
         matrix,
         tiles.tensors,
         tiles.store.capacity,
@@ -87,7 +87,7 @@ def _launch_pack(matrix: Tensor, tiles: Tiles, activate: bool, squared: bool) ->
         ACTIVATE=activate,
         SQUARED=squared,
         SIGN_PACKING=tiles.sign_packing,
-        num_warps=_WARPS.value,
+        num_warps=_STAGES.value,
     )
 
 
@@ -97,15 +97,17 @@ def unpack(matrix: Tensor, tiles: Tiles) -> None:
 
 
 def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
-    unpack_kernel[_grid(tiles)](
+    # With no gradient to read the kernel mostly writes, and memory takes that faster from fewer warps.
+    warps = 2 if hidden.grad is None else _STAGES.value
+    unpack_kernel[_grid(tiles, warps)](
         hidden.tensors,
         tiles.tensors,
         *hidden.like.shape,
         SQUARED=hidden.squared,
         SIGN_PACKING=tiles.sign_packing,
-        num_warps=_WARPS.value,
+        num_warps=warps,
     )
 
 
-def _grid(tiles: Tiles) -> tuple[int]:
-    return (-(-len(tiles.prefix) // _WARPS.value),)
+def _grid(tiles: Tiles, warps: int) -> tuple[int]:
+    return (-(-len(tiles.prefix) // warps),)
