@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -67,14 +67,13 @@ def cached(
     w_down: Tensor,
     b_up: Tensor,
     b_down: Tensor | None,
-    activation: str,
+    activation: Literal["relu", "relu2"],
     arena: bitsparse.Arena,
     *,
     sign_packing: bool = False,
     fp8: bool = False,
 ) -> Tensor:
-    relu = "relu2" if activation == "relu2" else "relu"
-    return bitsparse.ffn(x, w_up, w_down, b_up, b_down, relu, arena, sign_packing, fp8)
+    return bitsparse.ffn(x, w_up, w_down, b_up, b_down, activation, arena, sign_packing, fp8)
 
 
 # Those with "bitsparse" in their name take an arena as one more argument.

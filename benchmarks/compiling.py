@@ -5,6 +5,7 @@ Workers stop short of running what the compiler made. That keeps their GPU memor
 launch settings, which happens in a kernel's first run, to the measuring process.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -42,7 +43,7 @@ def configured() -> Iterator[None]:
     sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
     with (
         dynamo.patch(recompile_limit=256),
-        autograd.patch(force_non_lazy_backward_lowering=True),
+        autograd.patch(force_non_lazy_backward_lowering=True, autograd_cache_allow_custom_autograd_functions=True),
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=triton.knobs.cache.dir),  # or the compiler moves it midway
     ):
         yield
@@ -133,4 +134,5 @@ def _work(job: Callable[[], Any], threads: int) -> Any:
             return job()
     finally:
         async_compile.shutdown_compile_workers()
+        gc.collect()
         torch.cuda.empty_cache()

@@ -1,9 +1,10 @@
 """The trainer's model as experiments use it: its arms, trained weights that they share, and text to run them on."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -32,6 +33,7 @@ Arm = Literal[
     "lean_bitsparse_signpacked",
     "lean_one_tensor",
 ]
+LEAN_COMPILED = "lean_dense", "lean_checkpoint"  # the lean arms that compile anything: their MLP
 Weights = dict[str, Tensor]
 
 
@@ -171,3 +173,17 @@ def compile_trainer(settings: train_gpt.Settings, rows: int) -> None:
         model = train_gpt.build_model(replace(settings, arena_density=0, init_from=""), device)
     batch = torch.zeros(2, rows, settings.seq_len, dtype=torch.int64, device=device)
     compiling.without_running(lambda: one_pass(model, batch))
+
+
+def kernel_jobs(settings: Settings, arms: Sequence[Arm]) -> dict[str, Callable[[], None]]:
+    """Jobs that compile the hand-written kernels, which are the same for any number of layers."""
+    eager = [arm for arm in arms if arm == "lean_one_tensor" or arm.startswith("lean_bitsparse")]
+    one_layer = replace(settings, num_layers=1)
+    return {f"kernels, {arm}": partial(_run_untrained, one_layer, arm) for arm in eager if torch.cuda.is_available()}
+
+
+def _run_untrained(settings: Settings, arm: Arm) -> None:
+    device = own_device()
+    model = build(settings, arm, load_weights(settings, "", device), device)
+    for rows in (1, 8):  # few rows take other kernels than many
+        one_pass(model, torch.zeros(2, rows, settings.seq_len, dtype=torch.int64, device=device))

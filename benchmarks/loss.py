@@ -81,8 +81,8 @@ def plan(settings: Settings) -> list[Run]:
     pairs[1:1] = [(arm, settings.seeds[0]) for arm in settings.first_seed_arms]
     runs = []
     for arm, seed in dict.fromkeys(pairs):
-        values = {"config": settings.run_config, "train_files": settings.train_files, "val_files": settings.val_files}
-        values |= gpt.switches(arm) | {"seed": seed, "resume": settings.resume}
+        values = gpt.switches(arm) | {"seed": seed, "resume": settings.resume}
+        values |= {"config": settings.run_config, "train_files": settings.train_files, "val_files": settings.val_files}
         values["out_dir"] = str(Path(settings.runs_dir) / f"{arm}_seed{seed}")
         flags = [f"--{name}={value}" for name, value in values.items() if value != ""]
         runs.append(Run(arm, seed, flags, read_settings(train_gpt.Settings, flags)))
@@ -183,17 +183,18 @@ def draw(results: plot.Results) -> Figure:
         return figure
     base = {point["step"]: point["val_loss"] for point in runs[0]["curve"]}
     for run in runs:
-        looks = plot.style(run["arm"]) | ({"color": "#333333"} if run["arm"].startswith("lean") else {})
+        looks = plot.style(run["arm"])
+        if run["arm"].startswith("lean_"):
+            looks["color"] = "#333333"
         looks |= {"linestyle": "-" if run["seed"] == runs[0]["seed"] else "--", "linewidth": 1}
         steps, losses = zip(*((point["step"], point["val_loss"]) for point in run["curve"][1:]), strict=True)
         curves.plot(steps, losses, label=f"{run['arm']}, seed {run['seed']}: {run['val_loss']:.4f}", **looks)
         gaps.plot(steps, [loss - base[step] for step, loss in zip(steps, losses, strict=True)], **looks)
         if shares := run.get("arena_miss_share_by_step"):
-            misses.plot(range(1, len(shares) + 1), shares, **looks | {"marker": ""})
-    steps = [point["step"] for point in runs[0]["curve"]]
+            misses.plot(range(1, len(shares) + 1), shares, markevery=[], **looks)
     by_layer = list(zip(*(point["nonzero_by_layer"] for point in runs[0]["curve"]), strict=True))
     for layer, shares in enumerate(by_layer):
-        layers.plot(steps, shares, color=colormaps["viridis"](layer / len(by_layer)), label=str(layer))
+        layers.plot(list(base), shares, color=colormaps["viridis"](layer / len(by_layer)), label=str(layer))
     first = f"{runs[0]['arm']}, seed {runs[0]['seed']}"
     curves.set(title="Validation loss")
     gaps.set(title=f"Difference from {first}")

@@ -1,6 +1,7 @@
 """The largest microbatch that trains in each arm under a memory cap, and its tokens a second."""
 
 import gc
+import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -127,7 +128,8 @@ def predict(settings: Settings, measured: list[dict[str, Any]], cap_mib: float) 
 
 def largest(settings: Settings, attempt: Trial, predicted: int) -> dict[str, Any]:
     """Go down from the prediction until the allocator's gaps fit too."""
-    rows, failed = settings.size_up_to(predicted), []
+    rows = settings.size_up_to(predicted)
+    failed: list[int] = []
     while rows >= 2:
         if found := attempt(rows):
             return {"rows": rows, "predicted_rows": predicted, "failed_rows": failed, **found}
@@ -164,9 +166,12 @@ def measure_cap(
 
 
 def measure_caps(settings: Settings, models: dict[gpt.Arm, GPT], stream: Tensor, record: Record) -> None:
-    for arm, model in models.items():
+    for arm, model in list(models.items()):
         record.say(f"warming up {arm}")
-        warm_up(settings, model, stream)
+        outcome = record.attempt(partial(warm_up, settings, model, stream)) or {}
+        if "error" in outcome:
+            record.add({"arm": arm, "kind": "warm_up", **outcome})
+            del models[arm]
     gc.freeze()  # every trial collects garbage, and need not walk the compiler's objects
     try:
         measured = {arm: probe(settings, model, stream) for arm, model in models.items()}
@@ -237,6 +242,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "Without lean, each block and the head are compiled for any number of rows; with lean, the dense "
                     "and the checkpointed MLP. The trainer compiles for one shape, which can be faster: see step."
                 )
+            record.results["allocator"] = os.getenv("PYTORCH_ALLOC_CONF") or os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
             record.note("tokens_per_s covers forward and backward. The arms cannot share a cap, so take no turns.")
             with ranks.joined(device):
                 measure_caps(settings, models, stream, record)

@@ -195,10 +195,14 @@ def measure_dial(settings: Settings, weights: list[blocks.Weights], record: Reco
 
 
 def compile_arm(settings: Settings, arm: Arm, activation: str, rows: int) -> None:
-    device, settings = own_device(), replace(settings, blocks=1)
-    stack = build(settings, arm, activation, random_blocks(settings, device))
-    x, dy = random_rows(settings, rows if blocks.needs_compiler(arm) else min(rows, 1024), device)
-    compiling.without_running(partial(stack.run, x, dy))
+    device = own_device()
+    weights = random_blocks(replace(settings, blocks=1), device)
+    if settings.compile and blocks.needs_compiler(arm):
+        stack = build(settings, arm, activation, weights)
+        compiling.without_running(partial(stack.run, *random_rows(settings, rows, device)))
+    if "bitsparse" in arm or arm == "one_tensor":  # hand-written kernels, and few rows take others than many
+        for few in (16, min(rows, 2048)):
+            build(replace(settings, compile=False), arm, activation, weights).run(*random_rows(settings, few, device))
 
 
 def compile_jobs(settings: Settings) -> dict[str, Callable[[], None]]:
@@ -231,8 +235,7 @@ def draw(results: plot.Results) -> Figure:
         panels[3 * at + 1].set_xticks(list(dense), [f"{count:,}" for count in dense])
         panels[3 * at + 1].set_xticks([], minor=True)
     dial = plot.select(results["rows"], kind="dial")
-    labels = {"xlabel": "peak MiB above the weights", "ylabel": "ms"}
-    plot.lines(panels[2], dial, "above_weights_mib", "ms", **labels)
+    plot.lines(panels[2], dial, "above_weights_mib", "ms", xlabel="peak MiB above the weights", ylabel="ms")
     panels[2].set_title(f"The arena from empty to large enough, {settings['dial_rows']:,} rows")
     if len(sweeps) > 1:
         most = max(row["rows"] for row in sweeps["relu2"])

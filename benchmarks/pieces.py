@@ -43,7 +43,7 @@ def _compiled(piece: str) -> Callable[..., Any]:
         return compiling.dynamic(_attention, dim=1)
     if piece == "head":
         return compiling.dynamic(_head, tensors=2)
-    return compiling.dynamic({"entry": _entry, "block": _block}[piece])
+    return compiling.dynamic(_entry) if piece == "entry" else compiling.dynamic(_block)
 
 
 def _over_tokens(ffn: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -57,7 +57,7 @@ def build(settings: gpt.Settings, arm: gpt.Arm, weights: gpt.Weights, device: to
     if not settings.compile:
         return model
     if model.lean:
-        if arm in ("lean_dense", "lean_checkpoint"):
+        if arm in gpt.LEAN_COMPILED:
             ffn = _over_tokens(gpt.mlps(model)[0].plain_ffn)
             for mlp in gpt.mlps(model):
                 mlp.plain_ffn = ffn
@@ -73,7 +73,7 @@ def build(settings: gpt.Settings, arm: gpt.Arm, weights: gpt.Weights, device: to
                 x, normed = middle(x, block)
                 x = x + block.get_submodule("mlp")(normed)
                 del normed
-        return head(x.flatten(0, 1), targets.flatten(), model)
+        return head(x.flatten(0, 1), targets.flatten().clone(), model)  # a view would compile to another graph
 
     model.forward = forward  # type: ignore[method-assign]
     return model
@@ -88,9 +88,10 @@ def compile_jobs(
         if not arm.startswith("lean_"):
             needed[f"block, {arm}" if cut == "block" else cut] = cut, arm
             needed |= {"head": ("head", arm), "entry": ("entry", arm)}
-        elif arm in ("lean_dense", "lean_checkpoint"):
+        elif arm in gpt.LEAN_COMPILED:
             needed[f"MLP, {arm}"] = "mlp", arm
-    return {name: partial(_compile, settings, arm, piece, rows, length) for name, (piece, arm) in needed.items()}
+    jobs = {name: partial(_compile, settings, arm, piece, rows, length) for name, (piece, arm) in needed.items()}
+    return {**jobs, **gpt.kernel_jobs(settings, arms)}
 
 
 def _compile(settings: gpt.Settings, arm: gpt.Arm, piece: str, rows: int, length: int) -> None:

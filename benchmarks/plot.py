@@ -104,6 +104,7 @@ def bars(axes: Axes, rows: Sequence[Row], key: str, title: str, digits: int = 0,
     axes.bar_label(drawn, texts, padding=3, fontsize=9)
     axes.set_yticks(range(len(rows)), [row["arm"] for row in rows])
     axes.set(title=title, xlim=(0, 1.5 * (max(filter(None, values), default=1))))
+    axes.locator_params("x", nbins=5)
     axes.invert_yaxis()
 
 

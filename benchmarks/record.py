@@ -107,12 +107,12 @@ class Record:
         Running out of memory is a result. Any other error lets the other arms finish, and then fails the command.
         """
         try:
-            found = footprint.unless_out_of_memory(measure)
+            found = footprint.unless_out_of_memory(lambda: [measure()])
         except Exception as error:
             traceback.print_exc()
             self._errors += 1
             return {"error": type(error).__name__}
-        return {"out_of_memory": True} if found is None else found
+        return {"out_of_memory": True} if found is None else found[0]
 
     def claim(self, *names: str) -> None:
         """Make more files part of the record. Refuses if one is there and belongs to something else."""

@@ -58,21 +58,10 @@ def compile_job(settings: Settings, arm: gpt.Arm, rows: int) -> Callable[[], Non
 
 
 def compile_jobs(settings: Settings) -> dict[str, Callable[[], None]]:
-    jobs: dict[str, Callable[[], None]] = {}
-    for arm in settings.arms:
-        if arm == "lean_one_tensor" or arm.startswith("lean_bitsparse"):  # nothing to compile but Triton's kernels
-            jobs[arm] = partial(run_untrained, settings, arm)
-        elif settings.compile:
-            jobs |= {
-                f"{arm}, {rows} rows": compile_job(settings, arm, rows) for rows in (settings.rows, settings.few_rows)
-            }
-    return jobs
-
-
-def run_untrained(settings: Settings, arm: gpt.Arm) -> None:
-    device = own_device()
-    model = gpt.build(settings, arm, gpt.load_weights(settings, "", device), device)
-    gpt.one_pass(model, torch.zeros(2, settings.few_rows, settings.seq_len, dtype=torch.int64, device=device))
+    arms = [arm for arm in settings.arms if settings.compiles_whole(arm) or arm in gpt.LEAN_COMPILED]
+    sizes = [(arm, rows) for arm in arms for rows in (settings.rows, settings.few_rows) if settings.compile]
+    jobs = {f"{arm}, {rows} rows": compile_job(settings, arm, rows) for arm, rows in sizes}
+    return jobs | gpt.kernel_jobs(settings, settings.arms)
 
 
 def measure_passes(settings: Settings, source: str, weights: gpt.Weights, stream: Tensor, record: Record) -> None:
@@ -81,6 +70,9 @@ def measure_passes(settings: Settings, source: str, weights: gpt.Weights, stream
     for arm in filter(settings.compiles_whole, settings.arms):
         jobs[arm, settings.rows] = compile_job(settings, arm, settings.rows)
         jobs[arm, settings.few_rows] = partial(memory_at_few_rows, settings, arm, source)
+    for arm in settings.arms:
+        if settings.compile and arm in gpt.LEAN_COMPILED:
+            jobs[arm, settings.rows] = compile_job(settings, arm, settings.rows)
 
     with compiling.started(jobs, settings.workers) as futures:
         models = {arm: gpt.build(settings, arm, weights, device) for arm in settings.arms}

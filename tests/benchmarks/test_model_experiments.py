@@ -13,13 +13,6 @@ from speedrun.metrics import read_metrics
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def on_a_cpu(monkeypatch):
-    """The sizes here are chosen for a CPU's measures."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 @pytest.fixture
 def toy(tmp_path):
     """Flags for a tiny model whose down projections are not zero, so that gradients reach every weight."""

@@ -1,7 +1,9 @@
-"""Run an experiment's committed config in this process, with flags that shrink it."""
+"""Run an experiment's committed config in this process and on the CPU, with flags that shrink it."""
 
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -22,7 +24,11 @@ def measure(experiment, out_dir, **flags):
     """The results, after checking what every record must have."""
     name = experiment.__name__.removeprefix("benchmarks.")
     words = [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flags.items()]
-    experiment.main(["--config", str(ROOT / f"configs/experiments/{name}.toml"), f"--out_dir={out_dir}", *words])
+    with (
+        mock.patch("torch.cuda.is_available", return_value=False),
+        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+    ):
+        experiment.main(["--config", str(ROOT / f"configs/experiments/{name}.toml"), f"--out_dir={out_dir}", *words])
     results = plot.read_results(out_dir)
     assert results["complete"] and all(results[key] for key in ("gpu", "torch", "triton", "commit", "command", "rows"))
     assert sorted(path.name for path in out_dir.iterdir()) == sorted(["results.json", *results["files"]])
