@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 import bitsparse
 from benchmarks import blocks, compiling, footprint, packers, plot, timer
 from benchmarks.record import Record, own_device
+from bitsparse import backends
 from bitsparse.backends import kernel_path, tile_backend
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
@@ -29,6 +31,7 @@ class Settings(compiling.Settings):
     blocks: tuple[tuple[int, int, int, int], ...] = setting(
         ((65536, 768, 3072, 2),), "each block's rows, width, hidden width and biases: 1 for the up bias, 2 for both"
     )
+    path_rows: tuple[int, ...] = setting((), "rows at which each block is also timed on either Hopper path")
     block_nonzero: float = setting(0.18, "nonzero share of the blocks' activations", least=0.001, most=0.999)
     repeats: int = setting(15, "timed rounds; plain PyTorch and CSR get a fifth of them", least=1)
     out_dir: str = setting("records/kernels", "folder of the record")
@@ -38,21 +41,23 @@ class Settings(compiling.Settings):
             raise Refusal(f"columns {self.columns} is not a multiple of 8; try --columns {self.columns // 8 * 8}")
         if not all(0 <= density <= 1 for density in self.densities):
             raise Refusal(f"densities is {list(self.densities)}; each must be from 0 to 1")
+        if any(rows < 1 for rows in self.path_rows):
+            raise Refusal(f"path_rows is {list(self.path_rows)}; each must be at least 1")
         if any(min(block) < 1 or block[3] > 2 for block in self.blocks):
             raise Refusal("each of blocks must be [rows, width, hidden, biases], all above 0, with 1 or 2 biases")
 
 
 def tile_packers(matrix: torch.Tensor) -> dict[str, tuple[str, Callable[[], packers.Packer]]]:
     """By arm: the name of its kernels, and how to make it."""
-    backends = {"bitsparse": tile_backend(matrix)}
+    kernels = {"bitsparse": tile_backend(matrix)}
     if matrix.is_cuda and matrix.dtype == torch.bfloat16:
         from bitsparse.kernels import portable
 
-        if backends["bitsparse"] is not portable:
-            backends["portable"] = portable
+        if kernels["bitsparse"] is not portable:
+            kernels["portable"] = portable
     return {
         arm + "_signpacked" * signs: (backend.__name__, partial(packers.tiled, matrix, backend, signs))
-        for arm, backend in backends.items()
+        for arm, backend in kernels.items()
         for signs in (False, True)
     }
 
@@ -131,6 +136,23 @@ def measure_block(settings: Settings, block: tuple[int, int, int, int]) -> list[
     return rows
 
 
+def measure_paths(settings: Settings, block: tuple[int, int, int, int]) -> list[plot.Row]:
+    """The block with fusing forced on and off: what the library's choice between them rests on."""
+    device, run = own_device(), block_passes(settings, block, ["bitsparse"])[0]["bitsparse"]
+
+    def forced(fused: bool) -> str:
+        with mock.patch.object(backends, "_fusing_pays", lambda *sizes: fused):
+            run()
+            return kernel_path(*block[:3], torch.bfloat16, device)
+
+    passes = {forced(fused): partial(forced, fused) for fused in (False, True)}
+    chosen = kernel_path(*block[:3], torch.bfloat16, device)
+    return [
+        {"arm": path, **block_row(block), "kind": "path", "chosen": path == chosen, **time}
+        for path, time in timer.in_turns(passes, device, settings.repeats, head_start=True).items()
+    ]
+
+
 def block_row(block: tuple[int, int, int, int]) -> plot.Row:
     return {"kind": "block", **dict(zip(("rows", "width", "hidden", "biases"), block, strict=True))}
 
@@ -152,6 +174,8 @@ def compile_jobs(settings: Settings) -> dict[str, Callable[[], None]]:
     jobs: dict[str, Callable[[], None]] = {}
     for arm in BLOCK_ARMS[:-1]:
         jobs |= {f"{arm} {block}": partial(compile_block, settings, block, arm) for block in settings.blocks}
+    for block in settings.blocks if settings.path_rows else ():
+        jobs[f"unfused {block}"] = partial(compile_block, settings, (64, *block[1:]), "bitsparse")
     for dtype in settings.dtypes:
         jobs[dtype] = partial(compile_packers, settings, dtype, False)
         jobs[f"{dtype}, sign-packed"] = partial(compile_packers, settings, dtype, True)
@@ -204,6 +228,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ({"arm": "all", **block_row(block)}, partial(measure_block, settings, block))
                 for block in settings.blocks
             ]
+            for block in [(rows, *block[1:]) for block in settings.blocks for rows in settings.path_rows]:
+                what = {"arm": "all", **block_row(block), "kind": "path"}
+                groups.append((what, partial(measure_paths, settings, block)))
             for dtype, arm in [*((dtype, "bitsparse") for dtype in settings.dtypes), ("bfloat16", "pytorch and csr")]:
                 for density in settings.densities:
                     what = {"arm": arm, "kind": "pack", "dtype": dtype, "density": density}

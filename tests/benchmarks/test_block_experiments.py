@@ -10,7 +10,9 @@ SMALL_KERNELS = EAGER | {"rows": 64, "columns": 128, "blocks": [[128, 64, 128, 2
 
 
 def test_kernels_measures_every_packer_and_block(tmp_path):
-    results = measure(kernels, tmp_path, **SMALL_KERNELS, densities=[0, 0.5])
+    results = measure(kernels, tmp_path, **SMALL_KERNELS, densities=[0, 0.5], path_rows=[32])
+    paths = plot.select(results["rows"], kind="path")
+    assert [(row["rows"], row["chosen"], row["ms"] > 0) for row in paths] == [(32, True, True)] * 2
     packs = plot.select(results["rows"], kind="pack")
     assert {row["dtype"] for row in packs} == set(results["settings"]["dtypes"])
     for row in packs + plot.select(results["rows"], kind="unpack"):
