@@ -14,6 +14,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+# Its default arguments hold the group of the moment, and the optimizers import it. Imported later, it would keep
+# gloo's threads alive after destroy_process_group, and one that is still busy aborts the process as Python exits.
+import torch.distributed.nn
 from torch import Tensor
 
 from speedrun.errors import Refusal, one_line

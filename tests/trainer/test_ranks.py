@@ -1,6 +1,7 @@
 """Many ranks and nodes compute what one rank does, and fail together."""
 
 import socket
+import sys
 
 import psutil
 import pytest
@@ -68,3 +69,19 @@ def test_a_refusal_is_printed_once(tmp_path, on_every_rank):
     assert ("7 rows does not divide among 2 ranks" if on_every_rank else "beyond vocab_size") in line
     assert result.returncode != 0 and 'train_gpt.py", line' not in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_no_gloo_thread_outlives_the_group():
+    """One that does aborts about one exit in fifty. It depends on the order of imports, so it needs a new process."""
+    script = """
+import pathlib, torch
+from speedrun import ranks
+def gloo_threads():
+    return sum("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+with ranks.joined(torch.device("cpu")):
+    torch.optim.AdamW([torch.ones(1)])
+    assert gloo_threads()
+assert not gloo_threads()
+"""
+    result = toy.finish(toy.start(sys.executable, "-c", script, cwd=toy.ROOT))
+    assert result.returncode == 0, result.stderr
