@@ -10,7 +10,7 @@ import torch
 
 Name = TypeVar("Name")
 
-_HEAD_START_CYCLES = 3_000_000  # under 2 ms
+_HEAD_START_CYCLES = 8_000_000  # over 4 ms
 
 
 def time_ms(run: Callable[[], object], device: torch.device, head_start: bool = False) -> float:
