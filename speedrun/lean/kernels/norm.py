@@ -13,12 +13,6 @@ _BACKWARD_STEPS = tl.constexpr(32)
 
 
 @triton.jit
-def last_first(AXIS: tl.constexpr) -> tl.tensor:
-    """This program's number, from the end. The matmul before left its last rows in L2, and the next wants the first."""
-    return tl.num_programs(AXIS) - 1 - tl.program_id(AXIS)
-
-
-@triton.jit
 def _rows(block: tl.tensor, rows: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     row = block.to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
     return row * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :]
@@ -41,7 +35,7 @@ def normalize_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.arange(0, COLUMNS)
-    at, inside = _rows(last_first(0), rows, column, WIDTH)
+    at, inside = _rows(tl.program_id(0), rows, column, WIDTH)
     x = load_wide(stream + at, inside)
     if pending is not None:
         x += load_wide(pending[0] + at, inside) + load_wide(pending[1] + column, column < WIDTH)[None, :]
@@ -69,7 +63,7 @@ def normalize_backward_kernel(
     gain = load_wide(gains + column, column < WIDTH)[None, :]
     d_gain, d_bias = tl.zeros((_ROWS, COLUMNS), tl.float32), tl.zeros((_ROWS, COLUMNS), tl.float32)
     for step in tl.range(_BACKWARD_STEPS, num_stages=3):
-        at, inside = _rows(last_first(0) * _BACKWARD_STEPS + step, rows, column, WIDTH)
+        at, inside = _rows(tl.program_id(0) * _BACKWARD_STEPS + step, rows, column, WIDTH)
         x, dy = load_wide(stream + at, inside), load_wide(d_normed + at, inside)
         result = 0.0 if d_stream is None else load_wide(d_stream + at, inside)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPSILON)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .norm import EPSILON, last_first, load_wide
+from .norm import EPSILON, load_wide
 
 _POSITIONS = tl.constexpr(16)
 _ROWS = tl.constexpr(16)
@@ -22,7 +22,7 @@ def _locate(
     head, block = tl.program_id(0) % (PARTS * HEADS), tl.program_id(0) // (PARTS * HEADS)
     position, channel = block * _POSITIONS + tl.arange(0, _POSITIONS)[:, None], tl.arange(0, HALF)[None, :]
     angle = position.to(tl.float32) * tl.load(angular_freq + channel)
-    first = last_first(1).to(tl.int64) * _ROWS
+    first = tl.program_id(1).to(tl.int64) * _ROWS
     column = head % HEADS * (2 * HALF) + channel
     return head // HEADS, column, position, first, tl.minimum(first + _ROWS, rows), tl.cos(angle), tl.sin(angle)
 
