@@ -236,7 +236,7 @@ def draw(results: plot.Results) -> Figure:
         panels[3 * at + 1].set_xticks([], minor=True)
     dial = plot.select(results["rows"], kind="dial")
     plot.lines(panels[2], dial, "above_weights_mib", "ms", xlabel="peak MiB above the weights", ylabel="ms")
-    panels[2].set_title(f"The arena from empty to large enough, {settings['dial_rows']:,} rows")
+    panels[2].set_title(f"Arena from empty to full size, {settings['dial_rows']:,} rows")
     if len(sweeps) > 1:
         most = max(row["rows"] for row in sweeps["relu2"])
         errors = plot.select(sweeps["relu2"], rows=most)

@@ -113,7 +113,9 @@ def measure(record: Record, settings: Settings, model: Any, ids: Tensor) -> None
 
 def draw(results: plot.Results) -> Figure:
     settings, rows = results["settings"], results["rows"]
-    weights = settings["checkpoint"] or f"random weights made {settings['density']:.0%} nonzero"
+    weights = settings["checkpoint"] or "random weights"
+    if share := rows[0].get("nonzero_share"):
+        weights += f", {share:.0%} nonzero"
     figure, (peak, slope, time) = plot.panels(results, f"Nemotron-H, {weights}, Mamba layers checkpointed", columns=3)
     plot.lines(peak, rows, "tokens", "peak_mib", title="Peak, arena included", xlabel="tokens", ylabel="MiB")
     slopes = []
