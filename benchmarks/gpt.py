@@ -20,9 +20,7 @@ from speedrun.config import setting
 from speedrun.errors import Refusal
 from train_gpt import GPT, MLP
 
-# `original` is `dense` compiled whole, as the recipe has it.
-Arm = Literal[
-    "original",
+TrainerArm = Literal[
     "dense",
     "checkpoint",
     "bitsparse",
@@ -31,8 +29,9 @@ Arm = Literal[
     "lean_checkpoint",
     "lean_bitsparse",
     "lean_bitsparse_signpacked",
-    "lean_one_tensor",
 ]
+# `original` is `dense` compiled whole, as the recipe has it.
+Arm = Literal[TrainerArm, "original", "lean_one_tensor"]
 LEAN_COMPILED = "lean_dense", "lean_checkpoint"  # the lean arms that compile anything: their MLP
 Weights = dict[str, Tensor]
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import torch
 from matplotlib import colormaps
@@ -23,16 +22,6 @@ from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.metrics import read_metrics
 
 ROOT = Path(__file__).parents[1]
-Arm = Literal[
-    "dense",
-    "checkpoint",
-    "bitsparse",
-    "bitsparse_signpacked",
-    "lean_dense",
-    "lean_checkpoint",
-    "lean_bitsparse",
-    "lean_bitsparse_signpacked",
-]
 
 
 @dataclass(frozen=True)
@@ -40,8 +29,10 @@ class Settings:
     run_config: str = setting("configs/short.toml", "the trainer's config, of which each arm changes only its switches")
     train_files: str = setting("", "glob of training shards; by default run_config's")
     val_files: str = setting("", "glob of validation shards; by default run_config's")
-    arms: tuple[Arm, ...] = setting(("dense", "bitsparse", "bitsparse_signpacked"), "arms to run with every seed")
-    first_seed_arms: tuple[Arm, ...] = setting((), "further arms to run with the first seed only")
+    arms: tuple[gpt.TrainerArm, ...] = setting(
+        ("dense", "bitsparse", "bitsparse_signpacked"), "arms to run with every seed"
+    )
+    first_seed_arms: tuple[gpt.TrainerArm, ...] = setting((), "further arms to run with the first seed only")
     seeds: tuple[int, ...] = setting((0, 1), "seeds of the initial weights")
     at_once: int = setting(1, "runs that share the GPUs; with more than 1, no times are reported", least=1)
     compile_only: bool = setting(False, "fill the compiler's cache, with little GPU memory, and train nothing")
