@@ -9,12 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from bitsparse import Arena
-from speedrun.memory import MIB
+from speedrun.memory import MIB, is_out_of_memory
 
 T = TypeVar("T")
-
-# The compiler wraps what it meets while tuning, and cuBLAS and cuDNN also allocate outside PyTorch.
-_OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
 
 
 def peak_mib(run: Callable[[], object], device: torch.device, held: Iterable[torch.Tensor | Arena | None]) -> float:
@@ -59,7 +56,7 @@ def unless_out_of_memory(measure: Callable[[], T]) -> T | None:
     try:
         return measure()
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+        if not is_out_of_memory(error):
             raise
     gc.collect()  # not in the handler, where the traceback still holds the tensors
     torch.cuda.empty_cache()

@@ -19,14 +19,18 @@ def cap(gib: float, device: torch.device) -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total), device)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # The compiler wraps what it meets while tuning, and cuBLAS, cuDNN and NCCL allocate outside PyTorch.
+    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def refusing_out_of_memory(settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # The compiler wraps what it meets while tuning, and cuBLAS, cuDNN and NCCL allocate outside PyTorch.
-        signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
-        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in signs):
+        if not is_out_of_memory(error):
             raise
         cures = [f"lower microbatch_seqs from {settings['microbatch_seqs']}"]
         if settings["ffn_cache"] == "dense":
