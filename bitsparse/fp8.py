@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from .backends import tile_backend
-from .format import MISS, MISSED, TILE, Tiles, aligned, tile_count, tile_grid
+from .format import MISS, MISSED, aligned, tile_count
 from .hidden import activate
 from .keeping import Kept, claim, empty_kept, release, reopen
 from .ops import plain_context, refuse_double_backward
+from .reference import spread_over_values
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -91,7 +92,8 @@ def _unpack(
             recompute(r, tiles, x.data, w_up.data, b_up, (x.scale * w_up.scale, r_scale), dy.dtype)
         elif tiles.store.counters[MISSED]:
             remade = _round(_relu(_matmul(x, w_up.T, dy.dtype, b_up)), r_scale, E4M3)
-            r = torch.where(_missed(tiles, r), remade.view(torch.uint8), r.view(torch.uint8)).view(E4M3)
+            missed = spread_over_values(tiles.prefix == MISS, r)
+            r = torch.where(missed, remade.view(torch.uint8), r.view(torch.uint8)).view(E4M3)
         return r
 
 
@@ -102,11 +104,6 @@ def _(dy: Tensor, kept: list[Tensor], up: list[Tensor], *_: Any) -> Tensor:
 
 def _relu(z: Tensor) -> Tensor:
     return torch.where(z <= 0, 0, z.abs())  # with no sign bit left, on a zero or a NaN
-
-
-def _missed(tiles: Tiles, like: Tensor) -> Tensor:
-    missed = (tiles.prefix == MISS).view(tile_grid(*like.shape))
-    return missed.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1)[: len(like), : like.shape[1]]
 
 
 class Caching(NamedTuple):

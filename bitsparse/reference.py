@@ -1,6 +1,6 @@
 """The tile operations in plain PyTorch: the CPU path, and the oracle that the kernels are tested against.
 
-Every back end has these five functions. Matrices are contiguous and results are written in place.
+Every back end has the first five functions. Matrices are contiguous and results are written in place.
 """
 
 import torch
@@ -83,18 +83,22 @@ def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
         _differentiate(F.linear(*up).relu_(), hidden, tiles.prefix == MISS)
 
 
+def spread_over_values(flags: Tensor, like: Tensor) -> Tensor:
+    """One flag for each tile, as one for each value of the matrix."""
+    grid = flags.view(tile_grid(*like.shape))
+    return grid.repeat_interleave(TILE, 1)[:, : like.shape[1]].repeat_interleave(TILE, 0)[: len(like)]
+
+
 def _differentiate(r: Tensor, hidden: Hidden, chosen: Tensor) -> None:
-    down, across = tile_grid(*r.shape)
-    chosen = chosen.view(down, across).repeat_interleave(TILE, 1)[:, : r.shape[1]]
-    inside = chosen.repeat_interleave(TILE, 0)[: len(r)]
+    inside = spread_over_values(chosen, r)
     if hidden.activation is not None:
         torch.where(inside, activate(r, hidden.squared), hidden.activation, out=hidden.activation)
     if hidden.grad is not None:
         grad = (hidden.grad * (2 * r) if hidden.squared else hidden.grad).masked_fill(r == 0, 0)
         torch.where(inside, grad, hidden.grad, out=hidden.grad)
         if hidden.grad_sums is not None:
-            sums = F.pad(grad, (0, 0, 0, -len(r) % TILE)).view(down, TILE, -1).sum(1, dtype=torch.float32)
-            torch.where(chosen, sums, hidden.grad_sums, out=hidden.grad_sums)
+            sums = F.pad(grad, (0, 0, 0, -len(r) % TILE)).unflatten(0, (-1, TILE)).sum(1, dtype=torch.float32)
+            torch.where(inside[::TILE], sums, hidden.grad_sums, out=hidden.grad_sums)
 
 
 def _to_tiles(matrix: Tensor) -> Tensor:
