@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .format import CURSOR, MAX_BYTES, MISSED, UNIT_BYTES, Store, new_store
+from .readings import Readings
 
 _HEADROOM = 1.1  # of a size chosen from demand
 _SIZING_PASSES = 32  # a self-sizing arena covers the largest of this many passes
@@ -37,12 +38,6 @@ class ArenaStats(NamedTuple):
     missed_tiles: int
 
 
-class _Reading(NamedTuple):
-    counters: Tensor
-    arrival: torch.cuda.Event | None
-    whole_pass: bool
-
-
 class Arena:
     """Holds the nonzero values that `ffn` keeps for backward. Call `reset()` between passes, outside compiled code.
 
@@ -59,13 +54,13 @@ class Arena:
         # Custom ops take no objects, and an int would compile a graph for each arena.
         self._handle = torch.tensor([self._id], device="cpu")
         self._pass = self._tiles = self._blocks = self._stale_blocks = 0
-        self._readings: deque[_Reading] = deque()
+        self._readings = Readings[bool]()  # of a whole pass, or not
         self._demands: deque[int] = deque(maxlen=_LASTING_PASSES)
         self._warned = False
 
     @property
     def nbytes(self) -> int:
-        return len(self._store.values)
+        return self._store.values.nbytes
 
     @property
     def device(self) -> torch.device:
@@ -74,7 +69,7 @@ class Arena:
     def reset(self) -> None:
         """Start a new pass. A graph from before it can still run backward, by recomputing."""
         if self._tiles:
-            self._request_reading(whole_pass=True)
+            self._readings.request(self._store.counters, True)
         self._take_readings()
         self._pass += 1
         self._tiles = self._blocks = 0
@@ -93,7 +88,7 @@ class Arena:
         self._tiles += tiles
         self._blocks += 1
         if self._blocks % _LASTING_BLOCKS == 0:
-            self._request_reading(whole_pass=False)
+            self._readings.request(self._store.counters, False)
         if self._blocks >= _LASTING_BLOCKS:
             self._take_readings()
         return torch.tensor([self._id, self._pass], device="cpu")
@@ -120,17 +115,9 @@ class Arena:
             self._allocate(0, device)  # so that the old and the new buffer are never both held
             self._allocate(wanted, device)
 
-    def _request_reading(self, whole_pass: bool) -> None:
-        # A non-blocking copy to the CPU lands in pinned memory.
-        counters = self._store.counters.to("cpu", non_blocking=True, copy=True)
-        arrival = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
-        self._readings.append(_Reading(counters, arrival, whole_pass))
-
     def _take_readings(self) -> None:
-        while self._readings and ((arrival := self._readings[0].arrival) is None or arrival.query()):
-            reading = self._readings.popleft()
-            demand = int(reading.counters[CURSOR]) * UNIT_BYTES
-            if reading.whole_pass:
+        for demand, whole_pass in self._readings.arrived():
+            if whole_pass:
                 self._demands.append(demand)
                 if self._misses_last():
                     enough = _with_headroom(max(self._demands))
@@ -142,8 +129,8 @@ class Arena:
         # An arena of no bytes is checkpointing, by choice.
         if self._self_sizing or not self.nbytes or len(self._demands) < _LASTING_PASSES:
             return False
-        demands, half = list(self._demands), _LASTING_PASSES // 2
-        mostly_over = sum(demand > self.nbytes for demand in demands) >= 0.9 * _LASTING_PASSES
+        demands, half, nbytes = list(self._demands), _LASTING_PASSES // 2, self.nbytes
+        mostly_over = sum(demand > nbytes for demand in demands) >= 0.9 * _LASTING_PASSES
         return mostly_over and fmean(demands[half:]) >= 0.995 * fmean(demands[:half])
 
     def _warn(self, cause: str) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .arena import Arena, ArenaStats, _with_headroom
 from .format import CURSOR, MISSED, UNIT_BYTES, Store, new_store
+from .readings import Readings
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs
 _PINNED_STEPS = 4  # a pass that is still being rewound after this many steps is held by a graph that someone keeps
@@ -30,12 +31,6 @@ class _Entry(NamedTuple):
     serial: int
     counters: Tensor  # of the pass, up to and including this block
     tiles: int  # likewise
-
-
-class _Reading(NamedTuple):
-    counters: Tensor
-    arrival: torch.cuda.Event | None
-    first_tiles: int  # of the pass's first block: all that is known of a batch's size when its buffer is allocated
 
 
 class _Demand(NamedTuple):
@@ -64,7 +59,8 @@ class AutoArena(Arena):
         self._dead: deque[int] = deque()
         self._stack: list[_Entry] = []
         self._serial = self._first_serial = self._first_tiles = self._capacity = 0
-        self._pending: deque[_Reading] = deque()
+        # Labelled with the tiles of a pass's first block: all that is known of a batch when its buffer is allocated.
+        self._pending = Readings[int]()
         self._epoch = self._last_epoch = _Demand()
         self._epoch_serial = self._epoch_readings = self._lost = 0
 
@@ -132,10 +128,7 @@ class AutoArena(Arena):
         """Takes the dead blocks off the stack, or ends the pass."""
         dead = {self._dead.popleft() for _ in range(len(self._dead))}
         if self._stack:
-            # A non-blocking copy to the CPU lands in pinned memory.
-            counters = self._stack[-1].counters.to("cpu", non_blocking=True)
-            arrival = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
-            self._pending.append(_Reading(counters, arrival, self._first_tiles))
+            self._pending.request(self._stack[-1].counters, self._first_tiles)
         while self._stack and self._stack[-1].serial in dead:
             dead.remove(self._stack.pop().serial)
         if dead or self._serial - self._first_serial > _PINNED_STEPS * self._blocks_per_step:
@@ -150,14 +143,12 @@ class AutoArena(Arena):
 
     def _learn(self) -> None:
         """Takes in the readings that have arrived."""
-        while self._pending and ((arrival := self._pending[0].arrival) is None or arrival.query()):
+        for nbytes, first_tiles in self._pending.arrived():
             # Under checkpointing every layer is a pass, so an epoch is counted in blocks as well as in passes.
             blocks = self._serial - self._epoch_serial
             if self._epoch_readings >= _EPOCH_STEPS and blocks >= _EPOCH_STEPS * self._blocks_per_step:
                 self._last_epoch, self._epoch = self._epoch, _Demand()
                 self._epoch_serial, self._epoch_readings = self._serial, 0
-            counters, _, first_tiles = self._pending.popleft()
-            nbytes = counters.tolist()[CURSOR] * UNIT_BYTES
             self._epoch = self._epoch.merge(_Demand(nbytes, first_tiles, nbytes / first_tiles))
             self._epoch_readings += 1
 
