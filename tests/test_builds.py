@@ -12,7 +12,7 @@ from bitsparse.kernels import fp8, portable
 from bitsparse.kernels.hopper import fused
 from bitsparse.kernels.hopper import tiles as hopper_tiles
 from speedrun.lean import kernels as lean
-from speedrun.lean.kernels import hopper_head
+from speedrun.lean.kernels import folded_head, hopper_head
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
@@ -59,8 +59,9 @@ def test_hopper_kernels():
         fused.down_and_unpack(HIDDEN, TILES, UP.x, UP.weight.T.contiguous())
         fused.recompute_and_differentiate(HIDDEN, TILES, UP)
         hopper_head.logits_and_totals(*UP, 15.0)
-    assert len(built) == 8
-    for kernel in built[4:]:
+        folded_head.factorize(*UP, torch.zeros(128, dtype=torch.int64), 15.0)
+    assert len(built) == 10
+    for kernel in built[4:9]:
         assert kernel.metadata.shared <= SHARED_BYTES[90]
         # The matmul must leave its halves where the epilogue looks for them: after three slots of 32 KiB.
         ptx = kernel.asm["ptx"]

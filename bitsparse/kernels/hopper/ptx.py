@@ -200,6 +200,13 @@ def pairwise(OPERATION: gl.constexpr, a: gl.tensor, b: gl.tensor, DTYPE: gl.cons
 
 
 @gluon.jit
+def narrow(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+    CODE: gl.constexpr = f"cvt.rn.{PAIR}.f32 $0, $2, $1;"
+    return _pure(CODE, "=r,f,f", (low, high))
+
+
+@gluon.jit
 def widen(pair: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     if DTYPE == gl.bfloat16:
         low, high = (pair << 16).to(gl.float32, bitcast=True), (pair & -0x10000).to(gl.float32, bitcast=True)

@@ -61,6 +61,12 @@ def staged_quad(stage: gl.tensor, place: gl.tuple, QUAD: gl.constexpr) -> ptx.Qu
 
 
 @gluon.jit
+def staged_value(stage: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tensor:
+    """The bits of any one value of that tile."""
+    return ptx.load_shared_value(stage + row * 128 + (column ^ (row & 7) * 8) * 2)
+
+
+@gluon.jit
 def staged_tile(stage: gl.tensor, place: gl.tuple) -> gl.tuple:
     quads: gl.tuple = ()
     for q in gl.static_range(16):

@@ -13,27 +13,40 @@ from .head import capped_exp
 
 
 @gluon.jit
+def store_totals(parts: gl.tensor, totals: gl.tuple, place: gl.tuple, BAND: gl.constexpr) -> None:
+    """Adds up a band's four rows over the eight lanes that share them. `parts` has a row for each column of tiles."""
+    _, row, column, rows_left = place
+    lane = ptx.lane()
+    # Each exchange halves the rows that a lane is left with.
+    odd, upper = lane & 1 == 1, lane & 2 == 2
+    pairs: gl.tuple = ()
+    for i in gl.static_range(0, 4, 2):
+        given = ptx.from_lane(gl.where(odd, totals[i], totals[i + 1]), lane ^ 1)
+        pairs += (gl.where(odd, totals[i + 1], totals[i]) + given,)
+    own = gl.where(upper, pairs[1], pairs[0]) + ptx.from_lane(gl.where(upper, pairs[0], pairs[1]), lane ^ 2)
+    own += ptx.from_lane(own, lane ^ 4)
+    offset = 16 * BAND + (lane & 7)
+    at = parts + (column // 64).to(gl.int64) * (row + rows_left) + row + offset
+    ptx.store_word(at, own.to(gl.int32, bitcast=True), (lane & 7 < 4) & (offset < rows_left))
+
+
+@gluon.jit
 def _store_and_total(
     stage: gl.tensor, place: gl.tuple, operands: gl.tuple, COLUMNS: gl.constexpr, OPTIONS: gl.constexpr
 ) -> None:
     logits, parts, _ = operands
-    _, row, column, rows_left = place
-    quads, lane = warp.staged_tile(stage, place), ptx.lane()
-    parts += (column // 64).to(gl.int64) * (row + rows_left) + row
+    quads = warp.staged_tile(stage, place)
     for q in gl.static_range(16):
         warp.store_quad(logits, place, quads[q], q, COLUMNS)
     for band in gl.static_range(4):
-        own = gl.to_tensor(0.0)
+        totals: gl.tuple = ()
         for i in gl.static_range(4):
             total = gl.to_tensor(0.0)
             for pair in gl.static_range(4):
                 low, high = ptx.widen(quads[4 * band + i][pair], logits.dtype.element_ty)
                 total += capped_exp(low, OPTIONS[0])[0] + capped_exp(high, OPTIONS[0])[0]
-            for step in gl.static_range(3):  # eight lanes share a row
-                total += ptx.from_lane(total, lane ^ (1 << step))
-            own = gl.where(lane & 7 == i, total, own)
-        offset = 16 * band + (lane & 7)
-        ptx.store_word(parts + offset, own.to(gl.int32, bitcast=True), (lane & 7 < 4) & (offset < rows_left))
+            totals += (total,)
+        store_totals(parts, totals, place, band)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,50 @@
+"""The head at sizes that take the Hopper matmul, against the recipe's head in bf16 and in fp32."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import error
+
+from bitsparse.backends import kernel_path
+from speedrun import lean
+from speedrun.lean.reference import cap
+
+pytestmark = pytest.mark.gpu
+
+TOKENS, WIDTH, VOCABULARY = 2090, 128, 4160  # ragged against chunks, tiles and blocks
+
+
+def recipe(x, weight, bias, targets, softcap):
+    logits = F.linear(x, weight.type_as(x), bias.type_as(x))
+    return F.cross_entropy(cap(logits.float(), softcap), targets, reduction="sum")
+
+
+def gradients(head, *arguments):
+    leaves = [tensor.clone().requires_grad_() for tensor in arguments[:3]]
+    loss = head(*leaves, *arguments[3:])
+    return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+
+@pytest.mark.parametrize(
+    ("spread", "offset", "softcap"),
+    [(0, 0, 15.0), (3, 0, 15.0), (30, 0, 15.0), (3, 200, 60.0), (3, -200, 60.0)],
+    ids=["untrained", "typical", "confident", "largest totals", "smallest totals"],
+)
+def test_gradients_are_the_recipes(spread, offset, softcap, monkeypatch):
+    if kernel_path(1030, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(lean.head, "CHUNK_TOKENS", 1030)
+    monkeypatch.delattr(lean.head, "_from_logits")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        x, weight = torch.randn(TOKENS, WIDTH).bfloat16(), torch.randn(VOCABULARY, WIDTH) * spread / WIDTH**0.5
+        bias, targets = torch.randn(VOCABULARY) * spread / 10 + offset, torch.randint(VOCABULARY, (TOKENS,))
+    targets[::2] = F.linear(x[::2].float(), weight, bias).argmax(1)  # where the two terms nearly cancel
+    targets[1], targets[-1] = 0, VOCABULARY - 1
+    rest = weight, bias, targets, softcap
+    truth, (loss, *ours) = gradients(recipe, x.float(), *rest)[1:], gradients(lean.head_loss, x, *rest)
+    plain_loss, *plain = gradients(recipe, x, *rest)
+    assert error(loss, plain_loss) < 1e-4
+    for name, a, b, want in zip(("x", "weight", "bias"), ours, plain, truth, strict=True):
+        assert error(a, want) <= 1.5 * error(b, want), name
+        assert error(a, b) < 0.01, name  # the same logits are rounded, so this is tighter where they are large
