@@ -9,7 +9,7 @@ from torch import Tensor
 from .arena import Arena
 from .fp8 import Caching, fp8_block
 from .hidden import activate
-from .ops import ffn_forward
+from .ops import block
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -36,7 +36,7 @@ def ffn(
     if activation not in ("relu", "relu2"):
         raise ValueError(f"activation must be 'relu' or 'relu2', not {activation!r}")
     squared = activation == "relu2"
-    if torch.is_autocast_enabled(x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, w_up, w_down = x.to(dtype), w_up.to(dtype), w_down.to(dtype)
         b_up, b_down = (None if bias is None else bias.to(dtype) for bias in (b_up, b_down))
@@ -50,7 +50,7 @@ def ffn(
         )
     if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
         return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
-    y = ffn_forward(x.reshape(-1, x.shape[-1]), w_up, w_down, b_up, b_down, handle, squared, sign_packing)[0]
+    y = block(x.reshape(-1, x.shape[-1]), (w_up, w_down, b_up, b_down), handle, squared, sign_packing)
     return y.view(*x.shape[:-1], w_down.shape[0])
 
 

@@ -46,7 +46,7 @@ class Store(NamedTuple):
     @property
     def capacity(self) -> int:
         """The room in units."""
-        return len(self.values) // UNIT_BYTES
+        return self.values.nbytes // UNIT_BYTES
 
 
 class Tiles(NamedTuple):

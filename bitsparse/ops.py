@@ -2,6 +2,8 @@
 
 The compiler sees neither the arena nor the hidden tensors, so it cannot keep the one or copy the other. An arena comes
 in as a CPU handle, and goes on to backward as a CPU ticket that says which pass the values belong to.
+
+The dispatcher costs more host time than launching the block's kernels, so eager calls that nothing traces go around it.
 """
 
 import contextlib
@@ -10,18 +12,17 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .backends import fused_backend, kernel_path, tile_backend
 from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
 
-__all__ = ["ffn_backward", "ffn_forward", "kernel_path"]
+__all__ = ["block", "ffn_backward", "ffn_forward", "kernel_path"]
 
 
-@torch.library.custom_op("bitsparse::ffn_forward", mutates_args=())
-def ffn_forward(
+def _forward(
     x: Tensor,
     w_up: Tensor,
     w_down: Tensor,
@@ -34,13 +35,16 @@ def ffn_forward(
     """The block's output, then the fields of `Kept`."""
     with plain_context(x):
         up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
-        tiles, ticket = claim(handle, tile_count(len(x), len(w_up)), x, sign_packing)
+        tiles, ticket = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
         if fused := fused_backend(x, w_up):
             h = fused.up_and_pack(up, tiles, squared)
         else:
             h = F.linear(*up)
             tile_backend(h).activate_and_pack(h, tiles, squared)
         return F.linear(h, w_down, b_down), *release(tiles, ticket, exact=handle is None)
+
+
+ffn_forward = torch.library.custom_op("bitsparse::ffn_forward", _forward, mutates_args=())
 
 
 @ffn_forward.register_fake
@@ -51,8 +55,7 @@ def _(
     return x.new_empty(x.shape[0], w_down.shape[0]), *kept
 
 
-@torch.library.custom_op("bitsparse::ffn_backward", mutates_args=())
-def ffn_backward(
+def _gradients(
     dy: Tensor,
     x: Tensor,
     w_up: Tensor,
@@ -69,7 +72,7 @@ def ffn_backward(
         dy, w_down = aligned(dy), aligned(w_down)
         up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
         tiles = reopen(Kept(*kept), sign_packing)
-        shape = len(x), len(w_up)
+        shape = x.size(0), w_up.size(0)
         h = x.new_empty(shape) if need_w_down else None
         dz = x.new_empty(shape) if need_x or need_w_up or need_b_up else None
         sums = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if need_b_up else None
@@ -89,6 +92,9 @@ def ffn_backward(
         dx = dz @ up.weight if need_x and dz is not None else None
         dw_up = dz.T @ up.x if need_w_up and dz is not None else None
         return [grad for grad in (dx, dw_up, dw_down, db_up) if grad is not None]
+
+
+ffn_backward = torch.library.custom_op("bitsparse::ffn_backward", _gradients, mutates_args=())
 
 
 @ffn_backward.register_fake
@@ -117,7 +123,9 @@ def _backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...
         return (None,) * 8
     x, w_up, w_down, b_up, *kept = ctx.saved_tensors
     *needs, need_b_down = ctx.needs_input_grad[:5]
-    grads = iter(ffn_backward(dy, x, w_up, w_down, b_up, kept, needs, ctx.squared, ctx.sign_packing))
+    # With gradients on, the op is there to refuse a second backward pass.
+    run = ffn_backward if torch.is_grad_enabled() or _needs_dispatch(dy, x, w_up, w_down) else _gradients
+    grads = iter(run(dy, x, w_up, w_down, b_up, kept, needs, ctx.squared, ctx.sign_packing))
     return *[next(grads) if need else None for need in needs], dy.sum(0) if need_b_down else None, None, None, None
 
 
@@ -129,8 +137,37 @@ ffn_forward.register_autograd(_backward, setup_context=_save)
 ffn_backward.register_autograd(refuse_double_backward)
 
 
+class _Undispatched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_backward)
+
+
+def _needs_dispatch(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a mode, a transform or a kind of tensor has to see the block as one op."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or any(t is not None and (type(t) not in (Tensor, nn.Parameter) or t.is_meta) for t in tensors)
+    )
+
+
+def block(x: Tensor, parameters: tuple[Tensor | None, ...], *options: Tensor | bool | None) -> Tensor:
+    """The output of `ffn_forward` for these arguments."""
+    if _needs_dispatch(x, *parameters):
+        return ffn_forward(x, *parameters, *options)[0]
+    return _Undispatched.apply(x, *parameters, *options)
+
+
 @contextlib.contextmanager
 def plain_context(x: Tensor) -> Iterator[None]:
     """No autocast, and the tensor's own GPU as the one that Triton launches on."""
-    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+    kind = x.device.type
+    no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+    with no_autocast, torch.cuda.device_of(x):
         yield

@@ -7,6 +7,7 @@ import torch
 from blocks import assert_equal_to_dense, dense, make_block, results
 from checks import bytes_left_by, error, saved_by
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from bitsparse import Arena, backends, ffn
 from bitsparse.format import Store
@@ -192,6 +193,45 @@ def test_compiled_with_changing_rows():
     for rows in 70, 200:
         block, dy = make_block(rows, 16, 128, torch.float32, "cpu")
         assert_equal_to_dense(results(compiled(*block, arena=Arena(20_000, "cpu")), block, dy), block, dy)
+
+
+def test_plain_calls_skip_the_ops_and_modes_see_them():
+    block, dy = make_block(*SIZES, torch.float32, "cpu")
+
+    def run():
+        with torch.profiler.profile() as profile:
+            found = results(ffn(*block, arena=Arena(20_000, "cpu")), block, dy)
+        return found, {event.name for event in profile.events() if event.name.startswith("bitsparse::")}
+
+    plain, skipped = run()
+    with FlopCounterMode(display=False):
+        watched, seen = run()
+    assert not skipped and seen == {"bitsparse::ffn_forward", "bitsparse::ffn_backward"}
+    assert all(map(torch.equal, plain, watched))
+
+
+def test_meta_tensors_give_shapes():
+    block, dy = make_block(*SIZES, torch.float32, "cpu")
+    block = [tensor.detach().to("meta").requires_grad_() for tensor in block]
+    found = results(ffn(*block, arena=Arena(0, "cpu")), block, dy.to("meta"))
+    assert [tensor.shape for tensor in found] == [tensor.shape for tensor in (dy, *block)]
+
+
+def test_compiled_autograd_after_an_eager_forward():
+    block, dy = make_block(*SIZES, torch.float32, "cpu")
+    y = ffn(*block, arena=(arena := half_arena(block, "cpu")))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        y.backward(dy)
+    assert_equal_to_dense([y.detach(), *(t.grad for t in block)], block, dy)
+    assert arena.stats().missed_tiles
+
+
+def test_backward_under_autocast_stays_in_its_own_type(device):
+    block, dy = make_block(*SIZES, torch.float32, device)
+    y = ffn(*block, arena=Arena(0, device))
+    with torch.autocast(device, torch.bfloat16):
+        found = results(y, block, dy)
+    assert_equal_to_dense(found, block, dy)
 
 
 def test_double_backward_raises():
