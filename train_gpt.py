@@ -496,6 +496,7 @@ def train(settings: Settings, device: torch.device) -> int:
 
 
 def main() -> None:
+    memory.configure_allocator()
     store = ranks.meet()
     with ranks.exit_on_refusal(store):
         settings = read_settings(Settings)

@@ -1,7 +1,6 @@
 """The largest microbatch that trains in each arm under a memory cap, and its tokens a second."""
 
 import gc
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -222,6 +221,7 @@ def draw(results: plot.Results) -> Figure:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    allocator = memory.configure_allocator()
     with exit_on_refusal(), compiling.configured():
         settings, device = read_settings(Settings, argv), own_device()
         rows = settings.tuning_rows
@@ -242,7 +242,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "Without lean, each block and the head are compiled for any number of rows; with lean, the dense "
                     "and the checkpointed MLP. The trainer compiles for one shape, which can be faster: see step."
                 )
-            record.results["allocator"] = os.getenv("PYTORCH_ALLOC_CONF") or os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
+            record.results["allocator"] = allocator
             record.note("tokens_per_s covers forward and backward. The arms cannot share a cap, so take no turns.")
             with ranks.joined(device):
                 measure_caps(settings, models, stream, record)

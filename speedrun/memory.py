@@ -12,6 +12,16 @@ from speedrun.errors import Refusal
 MIB, GIB = 2**20, 2**30
 
 
+def configure_allocator() -> str:
+    """Chooses expandable segments unless the user has settings of their own, and returns the settings.
+
+    Fixed segments leave gaps between a pass's large tensors, which can waste a quarter of the card. PyTorch reads the
+    variable once, so call this before anything touches a GPU.
+    """
+    own = os.getenv("PYTORCH_CUDA_ALLOC_CONF")  # the older name, which wins
+    return os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True") if own is None else own
+
+
 def cap(gib: float, device: torch.device) -> None:
     """Make PyTorch's allocator fail beyond this size, as it would on a smaller card. 0 means no cap."""
     if gib and device.type == "cuda":
