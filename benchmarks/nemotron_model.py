@@ -20,7 +20,7 @@ from bitsparse.patch import patches
 from speedrun.config import setting
 from speedrun.errors import Refusal
 
-_CALIBRATION_TOKENS = 512
+_CALIBRATION_BATCH = 4, 512  # the mean of a single sequence fits others badly
 
 
 @dataclass
@@ -104,7 +104,7 @@ def _sparsify(model: Any, density: float) -> None:
         up.weight.copy_(weight - ratios.quantile(1 - density) * mean)
 
     hooks = [mlp.up_proj.register_forward_pre_hook(tilt) for mlp in mlps(model)]
-    model.model(random_tokens(model, 1, _CALIBRATION_TOKENS), use_cache=False)
+    model.model(random_tokens(model, *_CALIBRATION_BATCH), use_cache=False)
     for hook in hooks:
         hook.remove()
 
