@@ -3,7 +3,7 @@
 The compiler sees neither the arena nor the hidden tensors, so it cannot keep the one or copy the other. An arena comes
 in as a CPU handle, and goes on to backward as a CPU ticket that says which pass the values belong to.
 
-The dispatcher costs more host time than launching the block's kernels, so eager calls that nothing traces go around it.
+Dispatching an op that is written in Python costs host time, so eager calls that nothing traces go around it.
 """
 
 import contextlib

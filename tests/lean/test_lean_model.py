@@ -5,6 +5,7 @@ import torch
 from checks import bytes_left_by, error
 
 import train_gpt
+from bitsparse import backends
 from speedrun import lean
 
 WIDTH, SEQ_LEN = 256, 64
@@ -29,8 +30,11 @@ def gradients(model, device):
     return {"loss": loss.detach()} | {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("ffn_cache", ["dense", "bitsparse", "checkpoint"])
-def test_gradients_are_the_recipes(device, ffn_cache, monkeypatch):
+@pytest.mark.parametrize(
+    ("ffn_cache", "fused"), [("dense", False), ("bitsparse", False), ("bitsparse", True), ("checkpoint", False)]
+)
+def test_gradients_are_the_recipes(device, ffn_cache, fused, monkeypatch):
+    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: fused)  # on Hopper, the MLPs and the head
     monkeypatch.setattr(lean.head, "CHUNK_TOKENS", 200)
     truth = gradients(build(device, lean=False, ffn_cache="dense").float(), device)
     plain = gradients(build(device, lean=False, ffn_cache="dense"), device)
