@@ -10,7 +10,7 @@ import torch
 
 Name = TypeVar("Name")
 
-_HEAD_START_CYCLES = 8_000_000  # over 4 ms
+_HEAD_START_CYCLES = 32_000_000  # over 16 ms: a slow host takes 5 to queue one block
 
 
 def time_ms(run: Callable[[], object], device: torch.device, head_start: bool = False) -> float:
