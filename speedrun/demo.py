@@ -20,6 +20,7 @@ from speedrun.shards import write_shard
 
 ROOT = Path(__file__).resolve().parents[1]
 VAL_BYTES = 1 << 19
+LARGE_GPU_BYTES = 30 << 30
 
 
 def write_standard_library(folder: Path) -> None:
@@ -35,9 +36,15 @@ def write_standard_library(folder: Path) -> None:
     write_shard(folder / "train.bin", tokens[VAL_BYTES:])
 
 
+def config_name() -> str:
+    if not torch.cuda.is_available():
+        return "demo_cpu.toml"
+    large = torch.cuda.get_device_properties(0).total_memory >= LARGE_GPU_BYTES
+    return "demo_large_gpu.toml" if large else "demo_gpu.toml"
+
+
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
-    config = ROOT / "configs" / ("demo_gpu.toml" if on_gpu else "demo_cpu.toml")
+    config = ROOT / "configs" / config_name()
     folder = Path("runs", time.strftime("demo_%Y%m%d_%H%M%S"))
     runs = [folder / "dense", folder / "bitsparse"]
     with exit_on_refusal(), tempfile.TemporaryDirectory() as data:
@@ -57,7 +64,7 @@ def main() -> None:
                 sys.exit(code)
         print()
         compare(runs, folder / "comparison.png")
-        if not on_gpu:
+        if not torch.cuda.is_available():
             print("On a CPU, memory is the bytes kept for backward, and times say nothing about a GPU.")
 
 

@@ -3,10 +3,14 @@
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from speedrun import compare
+import train_gpt
+from speedrun import compare, demo
+from speedrun.config import read_settings
 from speedrun.errors import Refusal
 
 import toy
@@ -66,6 +70,14 @@ def test_the_demo(tmp_path):
     assert sparse.peak_mib < dense.peak_mib
     assert from_log.val_loss == pytest.approx(dense.val_loss, abs=1e-5)
     assert from_log.peak_mib == pytest.approx(dense.peak_mib, abs=0.1)
+
+
+@pytest.mark.parametrize(("gib", "rows"), [(11.6, 16), (23.5, 16), (31.4, 64), (79.2, 64)])
+def test_the_demo_sizes_its_microbatch_to_the_card(gib, rows, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=gib * 2**30))
+    settings = read_settings(train_gpt.Settings, ["--config", str(toy.ROOT / "configs" / demo.config_name())])
+    assert settings.microbatch_rows(1) == rows
 
 
 def test_the_launcher_fetches_then_trains_and_adds_no_traceback(hub, tmp_path):
