@@ -39,11 +39,6 @@ def reserved_mib(device: torch.device) -> float | None:
     return torch.cuda.max_memory_reserved(device) / MIB if device.type == "cuda" else None
 
 
-def allocator_retries(device: torch.device) -> int:
-    """How often so far the allocator has had to give its cache back to the GPU to make room."""
-    return torch.cuda.memory_stats(device)["num_alloc_retries"] if device.type == "cuda" else 0
-
-
 def arena_use(arena: Arena | None) -> dict[str, float]:
     """Of the last pass."""
     if arena is None:

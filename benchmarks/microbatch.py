@@ -70,20 +70,18 @@ def capped(gib: float, device: torch.device) -> Iterator[float]:
 
 def train_steps(model: GPT, optimizers: list[Optimizer], batch: Tensor, first_step: int, steps: int) -> dict[str, Any]:
     """Two steps of the trainer: one that accumulates two microbatches, and one of a single microbatch."""
-    device, times, retries = batch.device, [], []
+    device, times = batch.device, []
 
     def run() -> None:
         for step, microbatches in enumerate((2, 1), first_step):
             for _ in range(microbatches):
                 times.append(timer.time_ms(partial(train_gpt.forward_backward, model, *batch), device))
-                retries.append(footprint.allocator_retries(device))
             train_gpt.update(optimizers, step, steps)
 
     state = [value for optimizer in optimizers for own in optimizer.state.values() for value in own.values()]
     peak = footprint.peak_mib(run, device, [*model.parameters(), *state, batch, model.arena])
     ms, tokens = statistics.fmean(times[1:]), batch[0].numel()  # the first pass makes plans and allocates
     found = {"tokens": tokens, "ms": ms, "tokens_per_s": 1000 * tokens / ms, "peak_mib": peak}
-    found["allocator_retries"] = retries[-1] - retries[0]
     return found | {"reserved_mib": footprint.reserved_mib(device), **footprint.arena_use(model.arena)}
 
 
