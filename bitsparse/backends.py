@@ -60,5 +60,5 @@ def _is_tested_hopper(device: torch.device) -> bool:
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """From these sizes on, fusing wins: see the `path` rows of records/kernels. TMA needs 16-byte rows."""
+    """From these sizes on, fusing wins: see the `path` rows of records/kernels/paths. TMA needs 16-byte rows."""
     return width % 8 == 0 and rows >= 512 and rows * hidden >= 3 << 20
