@@ -100,11 +100,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         with Record("memory", settings, draw, argv) as record:
             stream = gpt.text(settings, settings.rows * lengths[0], device)
-            with compiling.started(jobs, settings.workers) as futures, gpt.trained(settings, device) as source:
-                weights = gpt.load_weights(settings, source, device)
-                record.results |= gpt.nonzero(settings, weights, stream)
-                models = {arm: pieces.build(settings, arm, weights, device, "attention") for arm in settings.arms}
-                compiling.results(futures)
+            weights, models = pieces.build_trained(settings, settings.arms, "attention", jobs, device)
+            record.results |= gpt.nonzero(settings, weights, stream)
             if settings.compile:
                 record.note(
                     "Without lean, attention, the norms and the head are compiled for any length and the MLP is not, "

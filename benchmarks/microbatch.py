@@ -232,11 +232,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = read_settings(train_gpt.Settings, ["--config", settings.check_config]) if settings.check_config else None
         with Record("microbatch", settings, draw, argv) as record:
             stream = gpt.text(settings, rows * settings.seq_len, device)
-            with compiling.started(jobs, settings.workers) as futures, gpt.trained(settings, device) as source:
-                weights = gpt.load_weights(settings, source, device)
-                record.results |= gpt.nonzero(settings, weights, stream)
-                models = {arm: pieces.build(settings, arm, weights, device, "block") for arm in settings.arms}
-                compiling.results(futures)
+            weights, models = pieces.build_trained(settings, settings.arms, "block", jobs, device)
+            record.results |= gpt.nonzero(settings, weights, stream)
             if settings.compile:
                 record.note(
                     "Without lean, each block and the head are compiled for any number of rows; with lean, the dense "

@@ -79,6 +79,21 @@ def build(settings: gpt.Settings, arm: gpt.Arm, weights: gpt.Weights, device: to
     return model
 
 
+def build_trained(
+    settings: gpt.Settings,
+    arms: tuple[gpt.Arm, ...],
+    cut: Cut,
+    jobs: dict[str, Callable[[], None]],
+    device: torch.device,
+) -> tuple[gpt.Weights, dict[gpt.Arm, GPT]]:
+    """Trained weights, and every arm on them. The compile jobs run meanwhile."""
+    with compiling.started(jobs, settings.workers) as futures, gpt.trained(settings, device) as source:
+        weights = gpt.load_weights(settings, source, device)
+        models = {arm: build(settings, arm, weights, device, cut) for arm in arms}
+        compiling.results(futures)
+    return weights, models
+
+
 def compile_jobs(
     settings: gpt.Settings, arms: tuple[gpt.Arm, ...], cut: Cut, rows: int, length: int
 ) -> dict[str, Callable[[], None]]:
