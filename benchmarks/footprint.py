@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from bitsparse import Arena
-from speedrun.memory import MIB, is_out_of_memory
+from speedrun import measures
+from speedrun.memory import MIB, cpu_allocations, is_out_of_memory
 
 T = TypeVar("T")
 
@@ -26,12 +27,7 @@ def peak_mib(run: Callable[[], object], device: torch.device, held: Iterable[tor
         before = torch.cuda.memory_allocated(device)
         run()
         return (held_bytes + torch.cuda.max_memory_allocated(device) - before) / MIB
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return (held_bytes + max(itertools.accumulate(changes, initial=0))) / MIB
+    return (held_bytes + max(itertools.accumulate(cpu_allocations(run), initial=0))) / MIB
 
 
 def reserved_mib(device: torch.device) -> float | None:
@@ -41,14 +37,7 @@ def reserved_mib(device: torch.device) -> float | None:
 
 def arena_use(arena: Arena | None) -> dict[str, float]:
     """Of the last pass."""
-    if arena is None:
-        return {}
-    stats = arena.stats()
-    return {
-        "arena_mib": stats.capacity_bytes / MIB,
-        "arena_demand_mib": stats.demand_bytes / MIB,
-        "arena_miss_share": stats.missed_tiles / max(1, stats.tiles),
-    }
+    return {name: value for name, value in measures.of_arena(arena).items() if name != "arena_used_mib"}
 
 
 def unless_out_of_memory(measure: Callable[[], T]) -> T | None:

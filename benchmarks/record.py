@@ -9,7 +9,6 @@ An experiment is a module benchmarks/NAME.py with a dataclass of settings that h
             record.add({"arm": "dense", "ms": ..., "peak_mib": ...})
 """
 
-import importlib.metadata
 import json
 import os
 import shlex
@@ -26,6 +25,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import footprint, plot
+from speedrun import checkpoints, provenance
 from speedrun.errors import Refusal
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Record:
             "experiment": name,
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none (CPU)",
             "torch": str(torch.__version__),
-            "triton": next((found.version for found in importlib.metadata.distributions(name="triton")), "absent"),
+            "triton": provenance.triton_version(),
             "commit": os.environ.get("BITSPARSE_COMMIT") or _git_commit(),
             "command": shlex.join(["python", "-m", f"benchmarks.{name}", *(sys.argv[1:] if argv is None else argv)]),
             "settings": asdict(settings),
@@ -123,9 +123,8 @@ class Record:
 
     def write(self, name: str, content: bytes) -> None:
         """Write a claimed file, after the first row."""
-        partial = self._folder / f"{name}.partial"
-        partial.write_bytes(content)
-        partial.replace(self._folder / name)
+        with checkpoints.replacing(self._folder / name) as file:
+            file.write(content)
 
     def _save(self) -> None:
         while self._old_files:

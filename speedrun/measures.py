@@ -36,6 +36,19 @@ class Clock:
         return self._before
 
 
+def of_arena(arena: Arena | None) -> dict[str, float]:
+    """The last pass. This waits for the device."""
+    if arena is None:
+        return {}
+    stats = arena.stats()
+    return {
+        "arena_mib": stats.capacity_bytes / MIB,
+        "arena_used_mib": stats.used_bytes / MIB,
+        "arena_demand_mib": stats.demand_bytes / MIB,
+        "arena_miss_share": stats.missed_tiles / max(1, stats.tiles),
+    }
+
+
 def of_step(
     loss: Tensor, arena: Arena | None, kept_bytes: int, stop: Callable[[], int]
 ) -> tuple[float, int, dict[str, float]]:
@@ -48,13 +61,7 @@ def of_step(
         torch.cuda.reset_peak_memory_stats(loss.device)
     else:
         peak = kept_bytes + (0 if arena is None else arena.nbytes)
-    mine = {"peak_mib": peak / MIB}
-    if arena is not None:
-        stats = arena.stats()
-        mine["arena_mib"] = stats.capacity_bytes / MIB
-        mine["arena_used_mib"] = stats.used_bytes / MIB
-        mine["arena_demand_mib"] = stats.demand_bytes / MIB
-        mine["arena_miss_share"] = stats.missed_tiles / max(1, stats.tiles)
+    mine = {"peak_mib": peak / MIB, **of_arena(arena)}
     everyone = ranks.gather([loss.item(), stop(), *mine.values()], loss.device)
     stopped, *worst = everyone[:, 1:].amax(0).tolist()
     return everyone[:, 0].sum().item(), int(stopped), dict(zip(mine, worst, strict=True))

@@ -53,14 +53,20 @@ def refusing_out_of_memory(settings: dict[str, Any]) -> Iterator[None]:
         raise Refusal(f"out of GPU memory{cap}; {', or '.join(cures)}") from None
 
 
+def cpu_allocations(run: Callable[[], object]) -> list[int]:
+    """The bytes of each allocation, and negated of each release, that `run` makes on the CPU, in order."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports that it found no GPU
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = run()
+    del result
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def kept_for_backward(forward: Callable[[], torch.Tensor]) -> int:
     """The CPU bytes that a forward pass allocates and its result keeps alive.
 
     It counts allocations, since a saved-tensor hook would not see past the hooks of checkpointing or of lean.
     """
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports that it found no GPU
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        result = forward()
-    del result
-    assert profile.kineto_results is not None
-    return sum(event.nbytes() for event in profile.kineto_results.events() if event.name() == "[memory]")
+    return sum(cpu_allocations(forward))

@@ -24,8 +24,12 @@ def source(script: Path) -> str:
     )
 
 
+def triton_version() -> str:
+    return next((found.version for found in importlib.metadata.distributions(name="triton")), "absent")
+
+
 def versions() -> str:
-    triton = next((found.version for found in importlib.metadata.distributions(name="triton")), "absent")
+    triton = triton_version()
     return f"Python {platform.python_version()}, torch {torch.__version__}, CUDA {torch.version.cuda}, Triton {triton}"
 
 
