@@ -19,7 +19,7 @@ from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
 
-__all__ = ["block", "ffn_backward", "ffn_forward", "kernel_path"]
+__all__ = ["ffn_backward", "ffn_forward", "kernel_path"]
 
 
 def _forward(
