@@ -1,141 +1,141 @@
-"""Set runs side by side: a table, and a figure of loss, memory and time.
+"""Set runs side by side, group those that differ only in seed, and say whether a gap is more than noise.
 
 python -m speedrun.compare runs/dense runs/bitsparse a_speedrun_log.txt --plot runs/comparison.png
 """
 
 import argparse
-import os
-import re
+import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from speedrun import verdict
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.metrics import read_metrics
+from speedrun.runs import Group, Run, changes, group_runs, read_runs, read_sets
 
-STEP_LINE = re.compile(r"step:(\d+)/\d+ (?:val_loss:(\S+) )?(?:train_loss:\S+ )?train_time:([\d.]+)(ms|s)\b")
-PEAK = re.compile(r"^peak memory (?:allocated|consumption): (\d+) MiB|^step:\d.* peak_mib:([\d.]+)")
+__all__ = ["compare", "read_runs", "report"]
 
-
-@dataclass
-class Run:
-    name: str
-    val_loss: dict[int, float] = field(default_factory=dict)  # by step
-    seconds: dict[int, float] = field(default_factory=dict)
-    peak_mib: float | None = None
-
-    def add(self, row: dict[str, Any]) -> None:
-        if "val_loss" in row:
-            self.val_loss[row["step"]] = row["val_loss"]
-        if "train_time_s" in row:
-            self.seconds[row["step"]] = row["train_time_s"]
-        if "peak_mib" in row:
-            self.add_peak(row["peak_mib"])
-
-    def add_peak(self, mib: float) -> None:
-        self.peak_mib = max(self.peak_mib or 0, mib)
-
-    @property
-    def step_ms(self) -> float | None:
-        """The median, which a few slow steps do not move."""
-        points = sorted(self.seconds.items())
-        each = [1000 * (t - t0) / (step - step0) for (step0, t0), (step, t) in zip(points, points[1:], strict=False)]
-        return statistics.median(each) if each else None
+VALIDATION = ("val_files", "val_tokens", "seq_len")
 
 
-def read_run(path: Path, name: str) -> Run:
-    """From a run's folder, a metrics.jsonl, or a text log: ours or the speedrun's."""
-    run, file = Run(name), path / "metrics.jsonl" if path.is_dir() else path
-    if not file.is_file():
-        raise Refusal(f"{file} does not exist; give a run's out_dir or a text log")
-    if file.suffix == ".jsonl":
-        for row in read_metrics(file):
-            run.add(row)
-    else:
-        for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-            if match := STEP_LINE.match(line.strip()):
-                step, loss, time, unit = match.groups()
-                row = {"step": int(step), "train_time_s": float(time) / (1000 if unit == "ms" else 1)}
-                run.add(row | ({"val_loss": float(loss)} if loss else {}))
-            if match := PEAK.match(line.strip()):
-                run.add_peak(float(match[1] or match[2]))
-    if not run.val_loss:
-        raise Refusal(f"{file} holds no validation loss; give a run's out_dir or a UTF-8 log with step: lines")
-    return run
-
-
-def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """Each is named by the part of its path that the others do not share."""
-    whole = [path.absolute() for path in paths]
-    shared = os.path.commonpath([path.parent for path in whole])
-    return [read_run(path, str(full.relative_to(shared))) for path, full in zip(paths, whole, strict=True)]
-
-
-def table(runs: Sequence[Run]) -> str:
-    """Ratios are to the first run."""
-
-    def cell(value: float | None, first: float | None, digits: int) -> str:
-        return "-" if value is None else f"{value:,.{digits}f}" + (f" ({value / first:.2f}x)" if first else "")
-
-    lines = [["run", "step", "val loss", "train time s", "median step ms", "peak MiB"]]
-    for run in runs:
-        step = max(run.val_loss)
-        lines.append([run.name, str(step), f"{run.val_loss[step]:.5f}", cell(run.seconds.get(step), None, 1)])
-        lines[-1] += [cell(run.step_ms, runs[0].step_ms, 1), cell(run.peak_mib, runs[0].peak_mib, 1)]
+def aligned(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
 
-def draw(runs: Sequence[Run], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
-    loss, memory, time = figure.subplots(1, 3, width_ratios=[1.6, 1, 1])
-    names = [run.name.replace("$", r"\$") for run in runs]  # or matplotlib reads them as formulas
-    colors = [f"C{index}" for index in range(len(runs))]
-    curves = []
-    for index, run in enumerate(runs):
-        # Step 0 would flatten the rest, and curves that coincide need different dashes.
-        points = sorted(run.val_loss.items())[1 if len(run.val_loss) > 3 else 0 :]
-        curves += loss.plot(
-            *zip(*points, strict=True), ["-", "--", ":", "-."][index % 4], marker=".", color=colors[index]
-        )
-    loss.set(xlabel="step", title="Validation loss")
-    loss.legend(curves, names)
-    loss.grid(alpha=0.3)
-    bars = (
-        (memory, "Peak memory, MiB", [run.peak_mib for run in runs]),
-        (time, "Median step, ms", [run.step_ms for run in runs]),
-    )
-    for axes, title, values in bars:
-        drawn = axes.barh(range(len(runs)), [value or 0 for value in values], color=colors)
-        axes.bar_label(drawn, ["not logged" if value is None else f"{value:,.1f}" for value in values], padding=3)
-        axes.set_yticks(range(len(runs)), names if axes is memory else [""] * len(runs))
-        axes.set(title=title, xlim=(0, 1.3 * max(value or 1e-3 for value in values)))
-        axes.invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
-    except ValueError:
-        raise Refusal(f"cannot draw a {path.suffix} file; end --plot in .png, .svg or .pdf") from None
+def cell(value: float | None, first: float | None = None) -> str:
+    return "-" if value is None else f"{value:,.1f}" + (f" ({value / first:.2f}x)" if first else "")
 
 
-def compare(paths: Sequence[Path], plot: Path) -> None:
-    runs = read_runs(paths)
-    print(table(runs))
-    draw(runs, plot)
+def run_table(runs: Sequence[Run]) -> str:
+    """Ratios are to the first run."""
+    lines = [["run", "step", "val loss", "train time s", "median step ms", "peak MiB"]]
+    for run in runs:
+        step = max(run.val_loss)
+        lines.append([run.name, str(step), f"{run.val_loss[step]:.5f}", cell(run.seconds.get(step))])
+        lines[-1] += [cell(run.step_ms, runs[0].step_ms), cell(run.peak_mib, runs[0].peak_mib)]
+    return aligned(lines)
+
+
+def target_step(group: Group, target: float) -> int | None:
+    """The first step at which the track's target rule holds."""
+    return next((at for at in group.val_steps if verdict.reaches_target([*group.losses(at).values()], target)), None)
+
+
+def group_table(groups: Sequence[Group], target: float) -> str:
+    lines = [["group", "n", "step", "mean loss", "deviation", f"reaches {target:g}"]]
+    for group in groups:
+        losses, reached = list(group.losses().values()), target_step(group, target)
+        lines.append([group.name, str(len(losses)), str(group.step), f"{statistics.mean(losses):.5f}"])
+        lines[-1] += [f"{verdict.deviation(losses):.5f}" if len(losses) > 1 else "-"]
+        lines[-1] += ["no" if reached is None else f"at step {reached}"]
+    return aligned(lines)
+
+
+def caveats(group: Group) -> Iterator[str]:
+    for run in group.runs:
+        if group.step not in run.val_loss:
+            yield f"{run.name} is left out of its group: it has no validation after step {max(run.val_loss)}."
+    if len(group.losses()) < len(group.counted):
+        yield f"{group.name} repeats a seed. The repeats are averaged, and count as one run."
+    if not group.finished:
+        yield f"{group.name} has not finished: it is at step {group.step} of {group.counted[0].steps}."
+
+
+def judge(base: Group, other: Group) -> Iterator[str]:
+    """The sentences that compare two groups."""
+    recipes = base.runs[0].recipe, other.runs[0].recipe
+    if found := changes(*recipes):
+        yield f"It has {'; '.join(found)}."
+    if changes({name: value for name, value in recipes[0].items() if name in VALIDATION}, recipes[1]):
+        yield "Its validation settings differ, so the gap may be the data's."
+    steps = base.step, other.step
+    if not (base.finished and other.finished) and (shared := max({0} | {*base.val_steps} & {*other.val_steps})):
+        steps = shared, shared
+    before, after = base.losses(steps[0]), other.losses(steps[1])
+    if not all(map(math.isfinite, [*before.values(), *after.values()])):
+        yield "No verdict: a run's loss is not finite."
+        return
+
+    gap = verdict.difference(before, after)
+    where = f"at step {steps[1]}" + (f" against step {steps[0]}" if steps[0] != steps[1] else "")
+    if math.isinf(gap.half_width):
+        yield f"Its loss differs by {gap.mean:+.5f} {where}."
+        yield "It takes two or more seeds on each side to tell that from noise."
+    else:
+        how = f"paired over {gap.pairs} seeds" if gap.pairs else "unpaired"
+        yield f"Its loss differs by {gap.mean:+.5f} {where} (95% interval {gap.low:+.5f} to {gap.high:+.5f}, {how})."
+        if gap.significant:
+            yield f"It is {'better' if gap.mean < 0 else 'worse'}, by more than noise explains."
+        else:
+            yield "These runs cannot tell the two apart, as the interval includes 0."
+    score = verdict.pairwise_score([*before.values()], [*after.values()], steps[0] - steps[1])
+    outcome = ("it wins" if score > 0 else "it loses") if verdict.meets_margin(abs(score)) else "neither wins"
+    yield f"By the track's pairwise rule {outcome}: it scores {score:+.4f}, and a win takes {verdict.MARGIN}."
+
+
+def report(groups: Sequence[Group], target: float = verdict.TARGET) -> str:
+    """The runs, the groups, and each later group against the first."""
+    parts = [run_table([run for group in groups for run in group.runs])]
+    parts.append("\n".join([group_table(groups, target), *(line for group in groups for line in caveats(group))]))
+    parts += [
+        "\n  ".join([f"{other.name} against {groups[0].name}:", *judge(groups[0], other)]) for other in groups[1:]
+    ]
+    parts.append("The track's two rules are set for the full recipe on FineWeb, where runs deviate by about 0.0013.")
+    return "\n\n".join(parts)
+
+
+def compare(
+    paths: Sequence[Path], plot: Path, target: float = verdict.TARGET, named: Mapping[str, Sequence[Path]] | None = None
+) -> None:
+    """`named` gives groups of the caller's own choice, which come first."""
+    from speedrun.compare_figure import draw  # matplotlib is slow to import
+
+    named = named or {}
+    *chosen, rest = read_sets([*named.values(), paths])
+    if not all(chosen):
+        raise Refusal("a --group holds only runs of an earlier one; give each run to one group")
+    groups = [*map(Group, named, chosen), *group_runs(rest)]
+    print(report(groups, target))
+    draw(groups, target, plot.expanduser())
     print(f"plot: {plot}")
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, help="run folders or text logs; the first is the baseline")
-    parser.add_argument("--plot", type=Path, default=Path("runs/comparison.png"), help="default: %(default)s")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("runs", nargs="*", type=Path, help="run folders, folders of runs or text logs; the first is the baseline")
+    add("--group", nargs="+", action="append", default=[], metavar=("NAME", "RUN"), help="make these runs one group")
+    add("--target", type=float, default=verdict.TARGET, help="loss for the target rule (default: %(default)s)")
+    add("--plot", type=Path, default=Path("runs/comparison.png"), help="default: %(default)s")
+    arguments = parser.parse_intermixed_args(argv)
+    named: dict[str, list[Path]] = {}
+    for name, *paths in arguments.group:
+        named.setdefault(name, []).extend(map(Path, paths))
+    if not (arguments.runs or named) or not all(named.values()):
+        parser.error("give one or more runs, and after --group a name and then its runs")
     with exit_on_refusal():
-        compare(arguments.runs, arguments.plot)
+        compare(arguments.runs, arguments.plot, arguments.target, named)
 
 
 if __name__ == "__main__":
