@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from benchmarks import footprint
 from bitsparse.ops import kernel_path
-from bitsparse.patch import patches
 from speedrun.config import setting
 from speedrun.errors import Refusal
+from speedrun.memory import MIB
 
 _CALIBRATION_BATCH = 4, 512  # the mean of a single sequence fits others badly
 
@@ -150,7 +149,9 @@ def loss_of(model: Any, ids: Tensor) -> Tensor:
 
 def arena_use(model: Any) -> dict[str, float]:
     """Of a patched model's last pass."""
-    return footprint.arena_use(next(iter(patches(model).values())).arenas.by_device[model.device])
+    stats = bitsparse.arena_stats(model)[model.device]
+    sizes = {"arena_mib": stats.capacity_bytes / MIB, "arena_demand_mib": stats.demand_bytes / MIB}
+    return sizes | {"arena_miss_share": stats.missed_tiles / stats.tiles}
 
 
 def settle(step: Callable[[], object], device: torch.device) -> None:

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .arena import Arena
-from .fp8 import Caching, fp8_block
+from .arena import BaseArena
+from .fp8 import Options, fp8_block
 from .hidden import activate
 from .ops import block
 
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
+DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
 def ffn(
@@ -21,7 +21,7 @@ def ffn(
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     activation: Literal["relu", "relu2"] = "relu2",
-    arena: Arena | None = None,
+    arena: BaseArena | None = None,
     sign_packing: bool = False,
     fp8: bool = False,
 ) -> Tensor:
@@ -43,11 +43,9 @@ def ffn(
     _check(x, w_up, w_down, b_up, b_down)
 
     needs_hidden = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w_up, w_down, b_up))
-    handle = None if arena is None else arena._handle
+    handle = None if arena is None else arena.handle
     if fp8:
-        return fp8_block(
-            x, (w_up, w_down, b_up, b_down), squared, Caching(handle, sign_packing) if needs_hidden else None
-        )
+        return fp8_block(x, (w_up, w_down, b_up, b_down), handle, Options(squared, needs_hidden, sign_packing))
     if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
         return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
     y = block(x.reshape(-1, x.shape[-1]), (w_up, w_down, b_up, b_down), handle, squared, sign_packing)
@@ -55,7 +53,7 @@ def ffn(
 
 
 def _check(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None) -> None:
-    if x.dtype not in _DTYPES:
+    if x.dtype not in DTYPES:
         raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
     if x.ndim == 0 or w_up.ndim != 2 or w_down.ndim != 2:
         raise ValueError(f"x needs a dimension and each weight two, but they have {x.ndim}, {w_up.ndim}, {w_down.ndim}")

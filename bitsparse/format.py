@@ -1,14 +1,14 @@
 """The tile format, which every back end reads and writes.
 
-A matrix is cut into tiles of 64 x 64 values, in row-major order, with zeros past its edges. A tile is 128 patches of
-4 x 8 values, again in row-major order: a patch is what one GPU thread holds after four 16-byte loads. Each tile has
+A matrix is cut into tiles of 64 x 64 values, in row-major order, with zeros past its edges. A tile is 128 fragments of
+4 x 8 values, again in row-major order: a fragment is what one GPU thread holds after four 16-byte loads. Each tile has
 
-- a mask: one 32-bit word a patch, with bit 8 * row + column set where the value's bits are not all zero;
+- a mask: one 32-bit word per fragment, with bit 8 * row + column set where the value's bits are not all zero;
 - its nonzero values, in the order of the mask's bits, in a whole number of 16-byte units;
 - a prefix: the unit at which those values start, as an unsigned 32-bit number, or MISS if they found no room.
 
 With sign packing, n values of b bits get only the units that n * (b - 1) bits need. The values that fill those units
-are the head and the rest are the tail. Head value i lends its sign bit to bit i % (b - 1) of tail value i // (b - 1).
+are the head and the rest are the tail. The sign bit of head value i holds bit i % (b - 1) of tail value i // (b - 1).
 """
 
 from typing import NamedTuple, TypeVar

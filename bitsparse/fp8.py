@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import compat
 from .backends import tile_backend
 from .format import MISS, MISSED, aligned, tile_count
 from .hidden import activate
@@ -52,7 +53,7 @@ def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None
         product = a.data.float() @ b.data.float() * (a.scale * b.scale)
         return (product if bias is None else product + bias).to(dtype)
     # cuBLAS wants both operands contiguous along the sum.
-    return torch._scaled_mm(a.data.contiguous(), b.data.T.contiguous().T, a.scale, b.scale, bias, out_dtype=dtype)
+    return compat.scaled_mm(a.data.contiguous(), b.data.T.contiguous().T, a.scale, b.scale, bias, out_dtype=dtype)
 
 
 def _activation(r: Scaled, squared: bool) -> Scaled:
@@ -65,10 +66,10 @@ def _activation(r: Scaled, squared: bool) -> Scaled:
 @torch.library.custom_op("bitsparse::fp8_pack", mutates_args=())
 def _pack(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     with plain_context(r):
-        tiles, ticket = claim(handle, tile_count(*r.shape), r, sign_packing)
+        tiles, tag = claim(handle, tile_count(*r.shape), r, sign_packing)
         tile_backend(r).pack(aligned(r), tiles)
-        mask, prefix, values, ticket = release(tiles, ticket, exact=handle is None)
-        return mask, prefix, values, ticket
+        mask, prefix, values, tag = release(tiles, tag, exact=handle is None)
+        return mask, prefix, values, tag
 
 
 @_pack.register_fake
@@ -106,24 +107,17 @@ def _relu(z: Tensor) -> Tensor:
     return torch.where(z <= 0, 0, z.abs())  # with no sign bit left, on a zero or a NaN
 
 
-class Caching(NamedTuple):
-    handle: Tensor | None
-    sign_packing: bool
+class Options(NamedTuple):
+    squared: bool
+    packed: bool = False  # otherwise relu(z) is kept dense
+    sign_packing: bool = False
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        w_up: Tensor,
-        w_down: Tensor,
-        b_up: Tensor | None,
-        b_down: Tensor | None,
-        handle: Tensor | None,
-        options: tuple[bool, bool, bool],
-    ) -> Tensor:
-        squared, packed, sign_packing = ctx.options = options
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x, w_up, w_down, b_up, b_down, handle, *ctx.options = inputs
+        squared, packed, sign_packing = ctx.options
         x8, w_up8, w_down8 = _quantize(x, E4M3), _quantize(w_up, E4M3), _quantize(w_down, E4M3)
         r = _quantize(_relu(_matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
         cache = _pack(r.data, handle, sign_packing) if packed else (r.data,)
@@ -150,22 +144,19 @@ class _Block(torch.autograd.Function):
             dx = _matmul(dz8, w_up, dy.dtype) if need_x else None
             dw_up = _matmul(dz8.T, x, dy.dtype) if need_w_up else None
             db_up = dz.sum(0).to(dy.dtype) if need_b_up else None
-        return dx, dw_up, dw_down, db_up, dy.sum(0) if need_b_down else None, None, None
+        return dx, dw_up, dw_down, db_up, dy.sum(0) if need_b_down else None, *[None] * 4
 
 
-def fp8_block(
-    x: Tensor, weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None], squared: bool, caching: Caching | None
-) -> Tensor:
-    """`weights` are w_up, w_down, b_up and b_down. With no `caching`, relu(z) is kept dense."""
+def fp8_block(x: Tensor, weights: tuple[Any, ...], handle: Tensor | None, options: Options) -> Tensor:
+    """`weights` are w_up, w_down, b_up and b_down."""
     rows = x.reshape(-1, x.shape[-1])
     if x.dtype == torch.float32:
         raise TypeError("FP8 blocks take bfloat16 or float16: cast x and the weights, or use torch.autocast")
     if any(size % 16 or not size for size in (*rows.shape, *weights[1].shape)):
         sizes = f"{rows.shape[0]} rows, and widths {x.shape[-1]}, {weights[1].shape[1]} and {weights[1].shape[0]}"
         raise ValueError(f"FP8 matmuls need sizes that are multiples of 16, but this block has {sizes}")
-    handle, sign_packing = caching or (None, False)
     with torch.autocast(x.device.type, enabled=False):
-        y = _Block.apply(rows, *weights, handle, (squared, caching is not None, sign_packing))
+        y = _Block.apply(rows, *weights, handle, *options)
     return y.view(*x.shape[:-1], -1)
 
 
@@ -178,4 +169,4 @@ def dense_fp8_ffn(
     activation: str = "relu2",
 ) -> Tensor:
     """The baseline for `ffn(..., fp8=True)`: the same arithmetic, with relu(z) kept as a dense e4m3 tensor."""
-    return fp8_block(x, (w_up, w_down, b_up, b_down), activation == "relu2", None)
+    return fp8_block(x, (w_up, w_down, b_up, b_down), None, Options(activation == "relu2"))

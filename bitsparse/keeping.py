@@ -15,28 +15,27 @@ class Kept(NamedTuple):
     mask: Tensor
     prefix: Tensor
     values: Tensor  # empty when an arena has them
-    ticket: Tensor  # on the CPU: the arena and its pass
+    tag: Tensor  # on the CPU: the arena and its pass
 
 
 def claim(handle: Tensor | None, count: int, like: Tensor, sign_packing: bool) -> tuple[Tiles, Tensor]:
-    """Somewhere to pack `count` tiles of `like`'s type, and the ticket for them."""
+    """Somewhere to pack `count` tiles of `like`'s type, and the tag for them."""
     arena = None if handle is None else find_arena(handle)
     if arena is not None:
         if arena.device != like.device:
             raise ValueError(f"the arena is on {arena.device}, but x is on {like.device}")
-        ticket = arena._admit(count)
-        store = arena._store
+        store, tag = arena._reserve(count)
     else:
         # A handle outlives its arena when checkpointing runs a forward pass again. Every tile then misses.
-        ticket = torch.tensor([_NO_ARENA, 0], device="cpu")
+        tag = torch.tensor([_NO_ARENA, 0], device="cpu")
         store = roomy_store(count, like.dtype, like.device) if handle is None else new_store(0, like.device)
-    return Tiles(*new_index(count, like), store, sign_packing), ticket
+    return Tiles(*new_index(count, like), store, sign_packing), tag
 
 
-def release(tiles: Tiles, ticket: Tensor, exact: bool) -> Kept:
+def release(tiles: Tiles, tag: Tensor, exact: bool) -> Kept:
     """What to save once the tiles are packed. `exact` waits for the device, to learn how many values there are."""
     nbytes = int(tiles.store.counters[CURSOR]) * UNIT_BYTES if exact else 0
-    return Kept(tiles.mask, tiles.prefix, tiles.store.values[:nbytes].clone(), ticket)
+    return Kept(tiles.mask, tiles.prefix, tiles.store.values[:nbytes].clone(), tag)
 
 
 def empty_kept(count: int, like: Tensor, exact: bool) -> Kept:
@@ -47,8 +46,8 @@ def empty_kept(count: int, like: Tensor, exact: bool) -> Kept:
 
 def reopen(kept: Kept, sign_packing: bool) -> Tiles:
     """The saved tiles, all marked as misses if their values are gone."""
-    arena = find_arena(kept.ticket)
-    if arena is not None and (store := arena._redeem(kept.ticket)) is not None:
+    arena = find_arena(kept.tag)
+    if arena is not None and (store := arena._lookup(kept.tag)) is not None:
         return Tiles(kept.mask, kept.prefix, store, sign_packing)
     store = Store(kept.values, new_store(0, kept.mask.device).counters)
     if len(kept.values):

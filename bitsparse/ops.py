@@ -1,7 +1,7 @@
 """The feed-forward block as two custom ops, one for each direction.
 
 The compiler sees neither the arena nor the hidden tensors, so it cannot keep the one or copy the other. An arena comes
-in as a CPU handle, and goes on to backward as a CPU ticket that says which pass the values belong to.
+in as a CPU handle, and goes on to backward as a CPU tag that says which pass the values belong to.
 
 Dispatching an op that is written in Python costs host time, so eager calls that nothing traces go around it.
 """
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import compat
 from .backends import fused_backend, kernel_path, tile_backend
 from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
@@ -35,22 +36,20 @@ def _forward(
     """The block's output, then the fields of `Kept`."""
     with plain_context(x):
         up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
-        tiles, ticket = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
+        tiles, tag = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
         if fused := fused_backend(x, w_up):
             h = fused.up_and_pack(up, tiles, squared)
         else:
             h = F.linear(*up)
             tile_backend(h).activate_and_pack(h, tiles, squared)
-        return F.linear(h, w_down, b_down), *release(tiles, ticket, exact=handle is None)
+        return F.linear(h, w_down, b_down), *release(tiles, tag, exact=handle is None)
 
 
 ffn_forward = torch.library.custom_op("bitsparse::ffn_forward", _forward, mutates_args=())
 
 
 @ffn_forward.register_fake
-def _(
-    x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None, handle: Tensor | None, *_: bool
-) -> tuple[Tensor, ...]:
+def _(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Any, b_down: Any, handle: Any, *_: bool) -> tuple[Tensor, ...]:
     kept = empty_kept(tile_count(x.shape[0], w_up.shape[0]), x, exact=handle is None)
     return x.new_empty(x.shape[0], w_down.shape[0]), *kept
 
@@ -98,16 +97,7 @@ ffn_backward = torch.library.custom_op("bitsparse::ffn_backward", _gradients, mu
 
 
 @ffn_backward.register_fake
-def _(
-    dy: Tensor,
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    kept: list[Tensor],
-    needs: list[bool],
-    *_: bool,
-) -> list[Tensor]:
+def _(dy: Tensor, x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Any, kept: Any, needs: Any, *_: bool) -> list[Tensor]:
     shapes = x.shape, w_up.shape, w_down.shape, w_up.shape[:1]
     return [x.new_empty(shape) for shape, need in zip(shapes, needs, strict=True) if need]
 
@@ -151,8 +141,8 @@ def _needs_dispatch(*tensors: Tensor | None) -> bool:
     """Whether a compiler, a mode, a transform or a kind of tensor has to see the block as one op."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or compat.dispatch_modes() > 0
+        or compat.in_func_transform()
         or any(t is not None and (type(t) not in (Tensor, nn.Parameter) or t.is_meta) for t in tensors)
     )
 

@@ -6,20 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import format
 from .backends import tile_backend
-from .format import (
-    BITS_DTYPE,
-    CURSOR,
-    SIGNED,
-    TILE,
-    UNIT_BYTES,
-    Store,
-    Tiles,
-    aligned,
-    new_index,
-    roomy_store,
-    tile_count,
-)
+from .format import BITS_DTYPE, CURSOR, SIGNED, TILE, UNIT_BYTES, Store, Tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +35,12 @@ def pack(x: Tensor, sign_packing: bool = False) -> Packed:
     if x.dtype not in BITS_DTYPE:
         raise TypeError(f"cannot pack {x.dtype}; the types are {', '.join(map(str, BITS_DTYPE))}")
     # As a matrix of one tile's width, any shape has whole tiles but for its last.
-    flat = aligned(x.detach().resolve_neg()).view(-1)
+    flat = format.aligned(x.detach().resolve_neg()).view(-1)
     if ragged := -len(flat) % TILE:
         flat = F.pad(flat.view(BITS_DTYPE[x.dtype]), (0, ragged)).view(x.dtype)
     matrix = flat.view(-1, TILE)
-    count = tile_count(*matrix.shape)
-    tiles = Tiles(*new_index(count, x), roomy_store(count, x.dtype, x.device), sign_packing)
+    count = format.tile_count(*matrix.shape)
+    tiles = Tiles(*format.new_index(count, x), format.roomy_store(count, x.dtype, x.device), sign_packing)
     if count:
         with torch.cuda.device_of(matrix):
             tile_backend(matrix).pack(matrix, tiles)

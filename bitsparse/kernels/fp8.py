@@ -31,13 +31,7 @@ def recompute_kernel(
 
 
 def recompute(
-    r: Tensor,
-    tiles: Tiles,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    scales: tuple[Tensor, Tensor],
-    dtype: torch.dtype,
+    r: Tensor, tiles: Tiles, x: Tensor, weight: Tensor, bias: Tensor | None, scales: tuple, dtype: torch.dtype
 ) -> None:
     """`scales` are those of x @ weight.T and of r. `dtype` is the type that z had."""
     recompute_kernel[(2 * processors(r.device),)](

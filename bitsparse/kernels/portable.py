@@ -4,6 +4,8 @@ A program handles one tile as [512, 8]: a row is one byte of the mask, and for 1
 move as integers and are computed on in fp32, which also lets Triton's interpreter run these kernels.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,15 @@ from ..format import BITS_DTYPE, Tiles
 from ..hidden import Hidden, Up
 from .common import CURSOR, MISS, MISSED, SIGNED, TRITON_DTYPE, as_unsigned, processors, units_for
 from .recompute import block_count, block_relu, by_quarter, find_block, missed_values
+
+
+class Cache(NamedTuple):
+    """`Tiles` as these kernels take it."""
+
+    mask: tl.tensor  # as bytes
+    prefix: tl.tensor
+    buffer: tl.tensor  # the values; Triton's tuples have that name for themselves
+    counters: tl.tensor
 
 
 @triton.jit
@@ -44,25 +55,16 @@ def _ranks(byte: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _pack_tile(
-    bits: tl.tensor,
-    tile: tl.tensor,
-    mask: tl.tensor,
-    prefix: tl.tensor,
-    values: tl.tensor,
-    counters: tl.tensor,
-    capacity: tl.tensor,
-    SIGN_PACKING: tl.constexpr,
-) -> None:
+def _pack_tile(bits: tl.tensor, tile: tl.tensor, cache: Cache, capacity: tl.tensor, SIGN_PACKING: tl.constexpr) -> None:
     WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
     byte = tl.sum((bits != 0).to(tl.int32) << tl.arange(0, 8)[None, :], 1)
     rank, count = _ranks(byte)
     units = units_for(count, WIDTH - SIGN_PACKING)
-    start = tl.atomic_add(counters + CURSOR, units.to(tl.int64), sem="relaxed")
+    start = tl.atomic_add(cache.counters + CURSOR, units.to(tl.int64), sem="relaxed")
     start = tl.where(units == 0, 0, start)
     fits = start + units <= capacity
-    tl.store(prefix + tile, tl.where(fits, start, MISS).to(tl.int32))
-    mask += tile * 512
+    tl.store(cache.prefix + tile, tl.where(fits, start, MISS).to(tl.int32))
+    mask = cache.mask + tile * 512
     if fits:
         # Flat, neighbouring threads hold neighbouring values, and their stores share memory sectors.
         flat, place = tl.reshape(bits, 4096), tl.reshape(rank.to(tl.int16), 4096).to(tl.int32)
@@ -73,14 +75,14 @@ def _pack_tile(
             tail = mask.to(tl.pointer_type(bits.dtype))
             tl.store(tail + (place - head), flat, mask=stored & (place >= head))
             tl.debug_barrier()
-            lender = stored & (place < (count - head) * (WIDTH - 1))
-            borrower = tl.load(tail + place // (WIDTH - 1), mask=lender, other=0, volatile=True).to(tl.int32)
-            flat |= (borrower >> place % (WIDTH - 1) << (WIDTH - 1)).to(bits.dtype)
+            carries = stored & (place < (count - head) * (WIDTH - 1))
+            carried = tl.load(tail + place // (WIDTH - 1), mask=carries, other=0, volatile=True).to(tl.int32)
+            flat |= (carried >> place % (WIDTH - 1) << (WIDTH - 1)).to(bits.dtype)
             stored &= place < head
             tl.debug_barrier()
-        tl.store(values.to(tl.pointer_type(bits.dtype)) + start * (128 // WIDTH) + place, flat, mask=stored)
+        tl.store(cache.buffer.to(tl.pointer_type(bits.dtype)) + start * (128 // WIDTH) + place, flat, mask=stored)
     else:
-        tl.atomic_add(counters + MISSED, 1, sem="relaxed")
+        tl.atomic_add(cache.counters + MISSED, 1, sem="relaxed")
     tl.store(mask + tl.arange(0, 512), byte.to(tl.uint8))
 
 
@@ -94,10 +96,10 @@ def _unpack_tile(
     rank, count = _ranks(byte)
     if SIGN_PACKING:
         head = units_for(count, WIDTH - 1) * (128 // WIDTH)
-        borrower, place = tl.arange(0, 4096 // WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
-        lent = (borrower < count - head) & (place < WIDTH - 1)
-        lenders = tl.load(values + borrower * (WIDTH - 1) + place, mask=lent, other=0)
-        tail = tl.sum((lenders < 0).to(tl.int32) << place, 1)
+        index, place = tl.arange(0, 4096 // WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
+        carries = (index < count - head) & (place < WIDTH - 1)
+        heads = tl.load(values + index * (WIDTH - 1) + place, mask=carries, other=0)
+        tail = tl.sum((heads < 0).to(tl.int32) << place, 1)
         from_tail = tl.reshape(tl.gather(tail, tl.reshape(tl.maximum(rank - head, 0), 4096), 0), (512, 8))
         from_head = tl.load(values + rank, mask=kept & (rank < head), other=0) & (2 ** (WIDTH - 1) - 1)
         bits = tl.where(kept & (rank >= head), from_tail.to(BITS), from_head)
@@ -139,10 +141,7 @@ def _differentiate(
 @triton.jit(do_not_specialize=["rows", "capacity"])
 def pack_kernel(
     matrix: tl.tensor,
-    mask: tl.tensor,
-    prefix: tl.tensor,
-    values: tl.tensor,
-    counters: tl.tensor,
+    cache: Cache,
     capacity: tl.int64,
     rows: tl.int64,
     COLUMNS: tl.constexpr,
@@ -160,24 +159,18 @@ def pack_kernel(
         tl.store(at, (r * r).to(ACTIVATE_AS).to(bits.dtype, bitcast=True) if SQUARED else bits, mask=inside)
     elif SIGN_PACKING:
         if tl.min(bits) < 0:
-            tl.atomic_add(counters + SIGNED, 1, sem="relaxed")
-    _pack_tile(bits, tile, mask, prefix, values, counters, capacity, SIGN_PACKING)
+            tl.atomic_add(cache.counters + SIGNED, 1, sem="relaxed")
+    _pack_tile(bits, tile, cache, capacity, SIGN_PACKING)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def unpack_kernel(
-    matrix: tl.tensor,
-    mask: tl.tensor,
-    prefix: tl.tensor,
-    values: tl.tensor,
-    rows: tl.int64,
-    COLUMNS: tl.constexpr,
-    SIGN_PACKING: tl.constexpr,
+    matrix: tl.tensor, cache: Cache, rows: tl.int64, COLUMNS: tl.constexpr, SIGN_PACKING: tl.constexpr
 ) -> None:
     tile, corner, offsets, inside = _locate(rows, COLUMNS)
-    start, byte = tl.load(prefix + tile), tl.load(mask + tile * 512 + tl.arange(0, 512)).to(tl.int32)
+    start, byte = tl.load(cache.prefix + tile), tl.load(cache.mask + tile * 512 + tl.arange(0, 512)).to(tl.int32)
     if start != MISS:
-        bits = _unpack_tile(byte, start, values, matrix.dtype.element_ty, SIGN_PACKING)
+        bits = _unpack_tile(byte, start, cache.buffer, matrix.dtype.element_ty, SIGN_PACKING)
         tl.store(matrix + corner + offsets, bits, mask=inside)
 
 
@@ -186,9 +179,7 @@ def differentiate_kernel(
     activation: tl.tensor,
     grad: tl.tensor,
     grad_sums: tl.tensor,
-    mask: tl.tensor,
-    prefix: tl.tensor,
-    values: tl.tensor,
+    cache: Cache,
     rows: tl.int64,
     COLUMNS: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -196,11 +187,11 @@ def differentiate_kernel(
     SIGN_PACKING: tl.constexpr,
 ) -> None:
     tile, corner, offsets, inside = _locate(rows, COLUMNS)
-    start, byte = tl.load(prefix + tile), tl.load(mask + tile * 512 + tl.arange(0, 512)).to(tl.int32)
+    start, byte = tl.load(cache.prefix + tile), tl.load(cache.mask + tile * 512 + tl.arange(0, 512)).to(tl.int32)
     incoming = _load_grad(grad, corner + offsets, inside)  # on its way while the values are fetched
     if start != MISS:
         BITS: tl.constexpr = tl.int32 if DTYPE == tl.float32 else tl.int16
-        r = _unpack_tile(byte, start, values, BITS, SIGN_PACKING).to(DTYPE, bitcast=True)
+        r = _unpack_tile(byte, start, cache.buffer, BITS, SIGN_PACKING).to(DTYPE, bitcast=True)
         dz = _differentiate(r, incoming, activation, grad, corner + offsets, inside, SQUARED)
         if grad_sums is not None:
             sums = tl.reshape(tl.sum(tl.sum(tl.reshape(dz, (16, 8, 4, 8)), 0), 1), 64)
@@ -214,8 +205,7 @@ def recompute_kernel(
     activation: tl.tensor,
     grad: tl.tensor,
     grad_sums: tl.tensor,
-    prefix: tl.tensor,
-    counters: tl.tensor,
+    cache: Cache,
     up: tl.tuple,
     rows: tl.int64,
     COLUMNS: tl.constexpr,
@@ -223,8 +213,8 @@ def recompute_kernel(
     SQUARED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    for block in range(tl.program_id(0).to(tl.int64), block_count(counters, rows, COLUMNS), tl.num_programs(0)):
-        top, left, missed = find_block(block, prefix, rows, COLUMNS)
+    for block in range(tl.program_id(0).to(tl.int64), block_count(cache.counters, rows, COLUMNS), tl.num_programs(0)):
+        top, left, missed = find_block(block, cache.prefix, rows, COLUMNS)
         if missed[0] | missed[1] | missed[2] | missed[3]:
             r = block_relu(up, 1.0, top, left, rows, COLUMNS, WIDTH, PRECISION).to(up[0].dtype.element_ty)
             at, chosen = missed_values(top, left, missed, rows, COLUMNS)
@@ -247,8 +237,7 @@ def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
 def _launch_pack(matrix: Tensor, tiles: Tiles, activate_as: tl.dtype | None, squared: bool) -> None:
     pack_kernel[(len(tiles.prefix),)](
         matrix.view(BITS_DTYPE[matrix.dtype]),
-        *_index(tiles),
-        tiles.store.counters,
+        _cache(tiles),
         tiles.store.capacity,
         *matrix.shape,
         ACTIVATE_AS=activate_as,
@@ -259,13 +248,13 @@ def _launch_pack(matrix: Tensor, tiles: Tiles, activate_as: tl.dtype | None, squ
 
 def unpack(matrix: Tensor, tiles: Tiles) -> None:
     bits = matrix.view(BITS_DTYPE[matrix.dtype])
-    unpack_kernel[(len(tiles.prefix),)](bits, *_index(tiles), *matrix.shape, SIGN_PACKING=tiles.sign_packing)
+    unpack_kernel[(len(tiles.prefix),)](bits, _cache(tiles), *matrix.shape, SIGN_PACKING=tiles.sign_packing)
 
 
 def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
     differentiate_kernel[(len(tiles.prefix),)](
         *hidden.tensors,
-        *_index(tiles),
+        _cache(tiles),
         *hidden.like.shape,
         DTYPE=TRITON_DTYPE[hidden.like.dtype],
         SQUARED=hidden.squared,
@@ -276,8 +265,7 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
     recompute_kernel[(2 * processors(up.x.device),)](
         *hidden.tensors,
-        tiles.prefix,
-        tiles.store.counters,
+        _cache(tiles),
         tuple(up),
         *hidden.like.shape,
         WIDTH=up.x.shape[1],
@@ -288,5 +276,5 @@ def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
     )
 
 
-def _index(tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
-    return tiles.mask.view(torch.uint8), tiles.prefix, tiles.store.values
+def _cache(tiles: Tiles) -> Cache:
+    return Cache(tiles.mask.view(torch.uint8), tiles.prefix, *tiles.store)

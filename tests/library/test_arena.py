@@ -1,11 +1,13 @@
 import copy
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
-from blocks import make_block
+from blocks import assert_equal_to_dense, make_block, results
 
+import bitsparse.arena
 from bitsparse import Arena, ffn
 
 
@@ -69,6 +71,47 @@ def test_a_reset_before_every_backward_is_reported(block, device):
     with pytest.warns(RuntimeWarning, match="between forward and backward"):
         for _ in range(256):
             y.backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("nbytes", [1024, None])
+def test_a_captured_arena_reads_nothing_in_the_capture_and_follows_replays(nbytes):
+    """A replay is played here by writing the counters as the captured kernels would."""
+    block, arena = make_block(128, 8, 64, torch.float32, "cpu")[0], Arena(nbytes, "cpu")
+    with (
+        mock.patch.object(bitsparse.arena, "is_capturing", return_value=True),
+        mock.patch.object(arena, "_request_reading", side_effect=AssertionError),
+        mock.patch.object(arena, "_take_readings", side_effect=AssertionError),
+    ):
+        run(block, arena, 2)
+        captured = run(block, arena, 299, reset=False)[0]
+    buffer, counters = arena._store.values, arena._store.counters.clone()
+    assert captured.tiles == 600
+    assert run(block, arena)[0].tiles == 2  # an eager pass in between
+    with pytest.warns(RuntimeWarning, match="bytes would do"):
+        for _ in range(110):
+            arena.reset()
+            arena._store.counters.add_(counters)
+            assert arena.stats() == captured
+    assert arena._store.values is buffer
+
+
+@pytest.mark.gpu
+def test_replays_give_dense_gradients_as_the_density_changes():
+    (block, dy), arena = make_block(512, 64, 256, torch.bfloat16, "cuda"), Arena(120_000, "cuda")
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        results(ffn(*block, arena=arena), block, dy)
+    torch.cuda.synchronize()
+    arena.reset()
+    with torch.cuda.graph(graph):
+        got = results(ffn(*block, arena=arena), block, dy)
+    for shift, misses in (0, False), (2, True), (-2, False):
+        block[3].data += shift
+        arena.reset()
+        graph.replay()
+        assert_equal_to_dense(got, block, dy)
+        assert arena.stats().tiles == 32 and bool(arena.stats().missed_tiles) == misses
 
 
 def test_a_copy_is_an_arena_of_its_own(block, device):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import bitsparse
 from bitsparse import reference
-from bitsparse.patch import patches
+from bitsparse.patching.patch import patches
 
 WIDTH, HIDDEN, VOCAB = 32, 192, 50
 

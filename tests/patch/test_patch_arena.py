@@ -23,7 +23,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from bitsparse import auto_arena
 
 CPU = torch.device("cpu")
 
@@ -166,7 +165,7 @@ def test_follows_the_density_down_and_up():
 
 
 def test_hooks_that_copy_saved_tensors_cost_only_time(monkeypatch):
-    monkeypatch.setattr(auto_arena, "_LOST_TICKETS", 3)
+    monkeypatch.setattr(bitsparse.arena, "_LASTING_BLOCKS", 3)
     dense, model, _ = settled()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         loss = loss_of(model)

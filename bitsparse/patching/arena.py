@@ -1,10 +1,10 @@
 """The arena of a patched model, which nobody sizes and nobody resets.
 
-Every block saves a ticket for backward, and autograd frees that ticket exactly when the block's values stop being
-needed: after backward, when a pass is abandoned, or at once under checkpointing. So the arena watches its tickets, and
+Every block saves a tag for backward, and autograd frees that tag exactly when the block's values stop being
+needed: after backward, when a pass is abandoned, or at once under checkpointing. So the arena watches its tags, and
 needs no hook in the model or the loop, compiled or not.
 
-The blocks of a pass are stacked in one buffer, which lives as long as any of their tickets. When blocks on top die, the
+The blocks of a pass are stacked in one buffer, which lives as long as any of their tags. When blocks on top die, the
 next block takes their room. When a block dies under live ones, a new pass starts with a new buffer, so a graph that is
 kept, or a loop in which some graph is always alive, holds on to nothing but its own pass.
 """
@@ -16,13 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arena import Arena, ArenaStats, _with_headroom
-from .format import CURSOR, MISSED, UNIT_BYTES, Store, new_store
-from .readings import Readings
+from ..arena import ArenaStats, BaseArena, read_stats, with_headroom
+from ..format import Store, new_store
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs
 _PINNED_STEPS = 4  # a pass that is still being rewound after this many steps is held by a graph that someone keeps
-_LOST_TICKETS = 256  # in a row, before a warning
 
 
 class _Entry(NamedTuple):
@@ -49,50 +47,31 @@ class _Demand(NamedTuple):
         return int(min(self.nbytes_per_first_tile * first_tiles, cap))
 
 
-class AutoArena(Arena):
+class PatchArena(BaseArena):
     """Serves a model with `blocks` blocks. It holds no device memory while no graph needs it, and never waits."""
 
     def __init__(self, device: torch.device, blocks: int) -> None:
-        super().__init__(None, device)
-        self._blocks_per_step = blocks
+        super().__init__()
+        self.device, self._blocks_per_step = device, blocks
         self._live: dict[int, tuple[Store, weakref.ref[torch.UntypedStorage]]] = {}
         self._dead: deque[int] = deque()
         self._stack: list[_Entry] = []
         self._serial = self._first_serial = self._first_tiles = self._capacity = 0
-        # Labelled with the tiles of a pass's first block: all that is known of a batch when its buffer is allocated.
-        self._pending = Readings[int]()
         self._epoch = self._last_epoch = _Demand()
-        self._epoch_serial = self._epoch_readings = self._lost = 0
+        self._epoch_serial = self._epoch_readings = 0
 
     @property
     def nbytes(self) -> int:
         buffers = {id(store.values): store.values for store, _ in list(self._live.values())}
         return sum(buffer.nbytes for buffer in buffers.values())
 
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
-    @property
-    def _store(self) -> Store:  # type: ignore[override]
-        return self._live[self._serial][0]
-
-    def reset(self) -> None:
-        """Does nothing: the arena sees for itself when a pass is over."""
-
     def stats(self) -> ArenaStats:
         """Use, demand and misses of the latest pass, also after its backward. This waits for the device."""
         if not self._stack:
             return ArenaStats(0, 0, 0, 0, 0)
-        top = self._stack[-1]
-        counters = top.counters.tolist()
-        demand = counters[CURSOR] * UNIT_BYTES
-        return ArenaStats(self._capacity, min(demand, self._capacity), demand, top.tiles, counters[MISSED])
+        return read_stats(self._stack[-1].counters, self._capacity, self._stack[-1].tiles)
 
-    def _allocate(self, nbytes: int, device: torch.device) -> None:
-        self._device = device  # Touching a GPU that the model never uses would create a context on it.
-
-    def _admit(self, tiles: int) -> Tensor:
+    def _reserve(self, tiles: int) -> tuple[Store, Tensor]:
         if self._dead:
             self._rewind()
         # Another thread, or the garbage collector, may end the top block at any moment.
@@ -104,31 +83,28 @@ class AutoArena(Arena):
         serial = self._serial = self._serial + 1
         self._stack.append(_Entry(serial, store.counters, tiles))
 
-        ticket = torch.tensor([self._id, serial], device="cpu")
+        tag = torch.tensor([self._id, serial], device="cpu")
         live, dead = self._live, self._dead
 
-        def bury(_: object) -> None:
+        def free(_: object) -> None:
             del live[serial]
             dead.append(serial)
 
         # Autograd and the compiler save other tensor objects than this one, but they share its storage.
-        live[serial] = store, weakref.ref(ticket.untyped_storage(), bury)
-        return ticket
+        live[serial] = store, weakref.ref(tag.untyped_storage(), free)
+        return store, tag
 
-    def _redeem(self, ticket: Tensor) -> Store | None:
-        if found := self._live.get(ticket.tolist()[1]):
-            self._lost = 0
-            return found[0]
-        self._lost += 1
-        if self._lost == _LOST_TICKETS:
-            self._warn("saved-tensor hooks, such as offloading, replace what the patched blocks save with copies")
-        return None
+    def _lookup(self, tag: Tensor) -> Store | None:
+        found = self._live.get(tag.tolist()[1])
+        self._count_lookup(bool(found), "saved-tensor hooks, such as offloading, copy what the patched blocks save")
+        return found[0] if found else None
 
     def _rewind(self) -> None:
         """Takes the dead blocks off the stack, or ends the pass."""
         dead = {self._dead.popleft() for _ in range(len(self._dead))}
         if self._stack:
-            self._pending.request(self._stack[-1].counters, self._first_tiles)
+            # The tiles of a pass's first block are all that is known of a batch when its buffer is allocated.
+            self._request_reading(self._stack[-1].counters, self._first_tiles)
         while self._stack and self._stack[-1].serial in dead:
             dead.remove(self._stack.pop().serial)
         if dead or self._serial - self._first_serial > _PINNED_STEPS * self._blocks_per_step:
@@ -138,12 +114,12 @@ class AutoArena(Arena):
         self._learn()
         self._stack.clear()
         self._first_serial, self._first_tiles = self._serial, first_tiles
-        self._capacity = _with_headroom(self._epoch.merge(self._last_epoch).expected(first_tiles))
+        self._capacity = with_headroom(self._epoch.merge(self._last_epoch).expected(first_tiles))
         return new_store(self._capacity, self.device)
 
     def _learn(self) -> None:
         """Takes in the readings that have arrived."""
-        for nbytes, first_tiles in self._pending.arrived():
+        for nbytes, first_tiles in self._arrived_readings():
             # Under checkpointing every layer is a pass, so an epoch is counted in blocks as well as in passes.
             blocks = self._serial - self._epoch_serial
             if self._epoch_readings >= _EPOCH_STEPS and blocks >= _EPOCH_STEPS * self._blocks_per_step:
@@ -152,9 +128,6 @@ class AutoArena(Arena):
             self._epoch = self._epoch.merge(_Demand(nbytes, first_tiles, nbytes / first_tiles))
             self._epoch_readings += 1
 
-    def __reduce__(self) -> tuple[type["AutoArena"], tuple[torch.device, int]]:  # type: ignore[override]
-        return type(self), (self.device, self._blocks_per_step)
-
 
 class Arenas:
     """An arena for every device that a model could be moved to, since compiled code cannot create one."""
@@ -162,7 +135,7 @@ class Arenas:
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
         devices = torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-        self.by_device = {device: AutoArena(device, blocks) for device in devices}
+        self.by_device = {device: PatchArena(device, blocks) for device in devices}
 
     def __reduce__(self) -> tuple[type["Arenas"], tuple[int]]:
         return type(self), (self.blocks,)

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ..compat import children
+
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_)
 _RELU_NAMES = {"relu", "relu_", "ReLU"}
 # Besides its own children, these are the only names a traced forward may mention. That rules out flags, counters,
@@ -57,13 +59,13 @@ def find_blocks(model: nn.Module) -> dict[str, tuple[nn.Module, Block]]:
 
 
 def _describe(module: nn.Module, widths: frozenset[int]) -> Block:
-    children = tuple(module._modules)
+    names = tuple(children(module))
     if type(module).forward is nn.Sequential.forward:
-        return Block(widths, children, _sequential_steps(module), "input")
+        return Block(widths, names, _sequential_steps(module), "input")
     chain = _chain(module, _trace(module) or ())
     if chain is None:
-        return Block(widths, children, (), "")
-    return Block(widths, children, (chain,), type(module).forward.__code__.co_varnames[1])
+        return Block(widths, names, (), "")
+    return Block(widths, names, (chain,), type(module).forward.__code__.co_varnames[1])
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
@@ -106,15 +108,15 @@ def _uses_relu(module: nn.Module) -> bool:
 
 def _forward_names_relu(module: nn.Module) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and bool(_RELU_NAMES.intersection(code.co_names).difference(module._modules))
+    return code is not None and bool(_RELU_NAMES.intersection(code.co_names).difference(children(module)))
 
 
 def _is_relu_module(module: nn.Module | None) -> bool:
-    return module is not None and not module._modules and not module._parameters and _forward_names_relu(module)
+    return module is not None and not children(module) and not list(module.parameters()) and _forward_names_relu(module)
 
 
 def _why_not(model: nn.Module) -> str:
-    leaves = {type(module).__name__ for module in model.modules() if not module._modules}
+    leaves = {type(module).__name__ for module in model.modules() if not children(module)}
     others = sorted(name for name in leaves if any(part in name.lower() for part in ("elu", "silu", "swish", "mish")))
     return (
         f"{type(model).__name__} has nothing to compress: none of its modules applies ReLU or squared ReLU between two "
@@ -126,11 +128,11 @@ def _why_not(model: nn.Module) -> str:
 
 def _sequential_steps(module: nn.Module) -> tuple[Chain | str, ...]:
     """Groups the layers into chains. Empty if a ReLU is left over, because hooks can pack that one too."""
-    names = list(module._modules)
+    names = list(children(module))
     steps: list[Chain | str] = []
     while names:
         chain = _chain(module, tuple("." + name for name in names[:3]))
-        if chain is None and _is_relu_module(module._modules[names[0]]):
+        if chain is None and _is_relu_module(children(module)[names[0]]):
             return ()
         steps.append(chain or names[0])
         del names[: 3 if chain else 1]
@@ -142,7 +144,7 @@ def _chain(module: nn.Module, operations: tuple[str, ...]) -> Chain | None:
     if len(operations) < 3:
         return None
     up, *middle, down = operations
-    if not all(end[0] == "." and _features(module._modules[end[1:]]) for end in (up, down)):
+    if not all(end[0] == "." and _features(children(module)[end[1:]]) for end in (up, down)):
         return None
     functions: list[str] = []
     between = []
@@ -150,7 +152,7 @@ def _chain(module: nn.Module, operations: tuple[str, ...]) -> Chain | None:
         if operation[0] != ".":
             functions.append(operation)
             continue
-        child = module._modules[operation[1:]]
+        child = children(module)[operation[1:]]
         inner = ("relu",) if type(child) is nn.ReLU else _trace(child)
         if not inner:
             return None
@@ -168,7 +170,7 @@ def _trace(module: nn.Module | None) -> tuple[str, ...] | None:
     if not inspect.isfunction(forward) or forward.__closure__ or len(inspect.signature(forward).parameters) != 2:
         return None
     code = forward.__code__
-    if code.co_argcount != 2 or not set(code.co_names) <= _TRACEABLE_NAMES.union(module._modules):
+    if code.co_argcount != 2 or not set(code.co_names) <= _TRACEABLE_NAMES.union(children(module)):
         return None
     log: list[str] = []
     try:
@@ -225,6 +227,6 @@ class _StandIn:
         self._module = module
 
     def __getattr__(self, name: str) -> Callable[[_Symbol], _Symbol]:
-        if self._module._modules.get(name) is None:
+        if children(self._module).get(name) is None:
             raise AttributeError(name)
         return lambda symbol: symbol.then("." + name)

@@ -7,6 +7,7 @@ the host waits for the device to learn each tensor's size, and that packing and 
 import contextlib
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .format import BITS_DTYPE
-from .packed import Packed, pack, unpack
+from .. import compat
+from ..format import BITS_DTYPE
+from ..packed import Packed, pack, unpack
 
 _SAMPLE = 8192  # values looked at before a whole tensor is packed
 
@@ -27,21 +29,19 @@ def pack_saved() -> Iterator[None]:
     Wrap the forward pass; backward can run outside. Parameters, inputs and other tensors that autograd did not compute
     are left alone, since their owners keep them anyway. It has no effect in compiled code or inside a checkpoint.
     """
-    with packing(_is_activation):
+    with packing(lambda tensor: compat.base(tensor).grad_fn is not None):
         yield
 
 
 def packing(wanted: Callable[[Tensor], bool]) -> contextlib.AbstractContextManager[Any]:
     """Hooks that pack the saved tensors that are `wanted`, and pass what they keep to any hooks already in force."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not compat.saved_hooks_allowed():  # as under torch.func.grad
         return contextlib.nullcontext()
-    if torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:  # as under torch.func.grad
-        return contextlib.nullcontext()
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    # Only the innermost hooks run. A checkpoint's drop every tensor, and need the same ones again when it recomputes.
+    outer = compat.saved_hooks()
+    # A checkpoint's hooks drop every tensor, and need the same ones again when it recomputes.
     if outer is not None and getattr(outer[0], "__module__", None) == "torch.utils.checkpoint":
         return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_Saver(wanted, outer).save, _load)
+    return torch.autograd.graph.saved_tensors_hooks(_Saver(wanted, outer).save, operator.call)
 
 
 def is_hidden(widths: frozenset[int], tensor: Tensor) -> bool:
@@ -50,7 +50,7 @@ def is_hidden(widths: frozenset[int], tensor: Tensor) -> bool:
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(compat.base(tensor), nn.Parameter)
 
 
 def is_packable(tensor: Tensor) -> bool:
@@ -80,10 +80,6 @@ def pack_if_smaller(tensor: Tensor) -> Packed | None:
     return packed if packed.nbytes < flat.nbytes else None
 
 
-def _is_activation(tensor: Tensor) -> bool:
-    return (tensor if tensor._base is None else tensor._base).grad_fn is not None
-
-
 class _Saver:
     """Turns each saved tensor into a function that gives it back."""
 
@@ -102,7 +98,7 @@ class _Saver:
         return lambda: unpack(Packed(*layout, mask(), prefix(), values())).as_strided(shape, strides)
 
     def _pack_once(self, tensor: Tensor) -> Packed | None:
-        storage, contents = tensor.untyped_storage(), (tensor._version, tensor.dtype)
+        storage, contents = tensor.untyped_storage(), (compat.version(tensor), tensor.dtype)
         if storage not in self.seen or self.seen[storage][0] != contents:
             self.seen[storage] = contents, pack_if_smaller(tensor)
         return self.seen[storage][1]
@@ -110,18 +106,14 @@ class _Saver:
     def _keep(self, tensor: Tensor) -> Callable[[], Tensor]:
         if self.outer is not None:
             return functools.partial(self.outer[1], self.outer[0](tensor))
-        return functools.partial(_unchanged, tensor.detach(), tensor._version)
-
-
-def _load(saved: Callable[[], Tensor]) -> Tensor:
-    return saved()
+        return functools.partial(_unchanged, tensor.detach(), compat.version(tensor))
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     # Autograd makes this check itself only while no hooks are set.
-    if tensor._version != version:
+    if compat.version(tensor) != version:
         raise RuntimeError(
             f"a tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has been modified by an "
-            f"inplace operation: it is at version {tensor._version}, and was saved at version {version}"
+            f"inplace operation: it is at version {compat.version(tensor)}, and was saved at version {version}"
         )
     return tensor

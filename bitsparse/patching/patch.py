@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as global_hooks
 
-from .arena import ArenaStats
-from .auto_arena import Arenas
+from .. import compat
+from ..arena import ArenaStats
+from ..ffn import DTYPES, ffn
+from .arena import Arenas
 from .blocks import Block, Chain, find_blocks
-from .ffn import ffn
 from .saved import is_hidden, packing
 
 _STATE = "_bitsparse"
-_FUSED_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
 def patch(model: nn.Module) -> list[str]:
@@ -116,7 +115,7 @@ class PatchedForward:
         return type(module).forward(module, *args, **kwargs)
 
     def fused_forward(self, module: nn.Module, x: Tensor) -> Tensor:
-        children: dict[str, Any] = module._modules
+        children = compat.children(module)
         for step in self.block.steps:
             if isinstance(step, str):
                 x = children[step](x)
@@ -126,13 +125,11 @@ class PatchedForward:
         return x
 
     def install(self) -> None:
-        vars(self.module()).update(
-            {_STATE: self, "forward": self.forward, "_replicate_for_data_parallel": self.replicate}
-        )
+        vars(self.module()).update({_STATE: self, "forward": self.forward, compat.REPLICATE: self.replicate})
 
     def remove(self) -> None:
         attributes = vars(self.module())
-        del attributes[_STATE], attributes["_replicate_for_data_parallel"]
+        del attributes[_STATE], attributes[compat.REPLICATE]
         self.enabled = False  # Someone may have wrapped this forward since. Their wrapper has to stay, and calls it.
         if getattr(attributes.get("forward"), "__self__", None) is self:
             del attributes["forward"]
@@ -142,7 +139,7 @@ class PatchedForward:
     def replicate(self) -> nn.Module:
         """nn.DataParallel copies a module's attributes, which would have every GPU run the first one's weights."""
         module = self.module()
-        replica = type(module)._replicate_for_data_parallel(module)
+        replica = getattr(type(module), compat.REPLICATE)(module)
         PatchedForward(replica, self.block, self.arenas, self.previous).install()
         return replica
 
@@ -161,49 +158,28 @@ def only_input(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 def can_fuse(module: nn.Module, block: Block, x: Any) -> bool:
     """Whether `ffn` would now do all that the block's own forward does."""
-    children: dict[str, Any] = module._modules
-    if not block.steps or tuple(children) != block.children or _hooks_on_every_module():
+    children = compat.children(module)
+    if not block.steps or tuple(children) != block.children:
         return False
     if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
         return False
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() and compat.in_func_transform():
         return False
-    for step in block.steps:
-        if isinstance(step, Chain):
-            if not (_is_plain_linear(children[step.up]) and _is_plain_linear(children[step.down])):
-                return False
-            for name, kind in step.between:
-                if not _is_untouched(children[name], kind):
-                    return False
+    for chain in [step for step in block.steps if isinstance(step, Chain)]:
+        linears = _is_plain_linear(children[chain.up]) and _is_plain_linear(children[chain.down])
+        if not (linears and all(_is_untouched(children[name], kind) for name, kind in chain.between)):
+            return False
     return True
 
 
-def _is_plain_linear(layer: nn.Module) -> bool:
-    if not _is_untouched(layer, nn.Linear):
-        return False
-    weight: Any = layer.weight  # Quantised and tensor-parallel weights are subclasses.
-    return (
-        type(weight) in (nn.Parameter, Tensor)
-        and weight.dtype in _FUSED_DTYPES
-        and weight.device.type in ("cpu", "cuda")
-    )
+def _is_plain_linear(layer: Any) -> bool:
+    # Quantised and tensor-parallel weights are subclasses.
+    plain = _is_untouched(layer, nn.Linear) and type(layer.weight) in (nn.Parameter, Tensor)
+    return plain and layer.weight.dtype in DTYPES and layer.weight.device.type in ("cpu", "cuda")
 
 
 def _is_untouched(layer: nn.Module, kind: type) -> bool:
-    return (
-        type(layer) is kind
-        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-        and _replaced_forward(layer) is None
-    )
-
-
-def _hooks_on_every_module() -> bool:
-    return bool(
-        global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or global_hooks._global_backward_hooks
-        or global_hooks._global_backward_pre_hooks
-    )
+    return type(layer) is kind and not compat.has_hooks(layer) and _replaced_forward(layer) is None
 
 
 def _replaced_forward(module: nn.Module) -> Callable[..., Any] | None:

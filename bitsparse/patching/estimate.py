@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .arena import _with_headroom
+from .. import compat
+from ..arena import with_headroom
+from ..packed import pack
 from .blocks import Block, Chain, find_blocks
-from .packed import pack
 from .patch import can_fuse, only_input, patches
 from .saved import is_hidden, is_packable, is_parameter, pack_if_smaller
 
@@ -86,13 +87,13 @@ class _Tally:
             self.packed_bytes += (pack_if_smaller(tensor) or tensor).nbytes
         elif is_relu:
             packed = pack(tensor)
-            self.packed_bytes += packed.nbytes - packed.values.nbytes + _with_headroom(packed.values.nbytes)
+            self.packed_bytes += packed.nbytes - packed.values.nbytes + with_headroom(packed.values.nbytes)
             self.packed_bytes += self._extra_input_bytes(tensor)
 
     def _extra_input_bytes(self, relu: Tensor) -> int:
         """The fused path keeps the block's input even for a frozen layer, which autograd would not."""
         for step in self.block.steps:
-            up: Any = self.module._modules[step.up] if isinstance(step, Chain) else None
+            up: Any = compat.children(self.module)[step.up] if isinstance(step, Chain) else None
             if up is not None and up.out_features == relu.shape[-1] and not up.weight.requires_grad:
                 return relu.nbytes // up.out_features * up.in_features
         return 0

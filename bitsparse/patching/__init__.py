@@ -1,0 +1,1 @@
+"""BitSparse in a model that was written without it."""
