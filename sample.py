@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+import train_gpt
 from speedrun import checkpoints
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.tokenizer import gpt2_encoding
@@ -52,18 +53,20 @@ def sample(options: argparse.Namespace) -> None:
     for name in ("tokens", "temperature", "top_k", "seed"):
         if not 0 <= getattr(options, name) < (math.inf if name == "temperature" else 2**63):
             raise Refusal(f"--{name} is {getattr(options, name)}; give a number from 0 up")
-    weights, trained_with = checkpoints.read_weights(options.checkpoint)
-    settings = Settings(**checkpoints.model_sizes(weights), ffn_cache="dense", lean=False, compile=False)  # type: ignore[arg-type]
+    weights, trained_with = checkpoints.read_weights(options.checkpoint, train_gpt.__file__)
+    chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
+    chosen |= checkpoints.model_sizes(weights)
+    chosen |= {"ffn_cache": "dense", "lean": False, "compile": False}
+    settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
     vocabulary = vocabulary_for(settings.vocab_size)
     model = GPT(settings, arena=None)
     checkpoints.load_weights(model, weights, options.checkpoint)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     prompt = vocabulary.encode(options.prompt)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may span tokens
     print(decoder.decode(vocabulary.decode(prompt)), end="", flush=True)
-    context = trained_with.get("seq_len", settings.seq_len)
-    for token in generate(model, [vocabulary.separator, *prompt], context, vocabulary.size, options):
+    for token in generate(model, [vocabulary.separator, *prompt], settings.seq_len, vocabulary.size, options):
         if token == vocabulary.separator:
             break
         print(decoder.decode(vocabulary.decode([token])), end="", flush=True)

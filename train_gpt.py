@@ -6,14 +6,18 @@
 The recipe reads top to bottom: settings, model, optimizers, one step, validation, the loop.
 """
 
+if __name__ == "__main__":  # before the slow imports, so that an edit saved meanwhile is neither run nor logged
+    from speedrun import snapshot
+
+    snapshot.freeze(__file__)
+
 import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +26,10 @@ from torch.optim import AdamW, Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from speedrun import batches, checkpoints, fineweb, lean, measures, memory, progress, provenance, ranks, runlog, signals
+
+# isort: off
+from speedrun import batches, checkpoints, fineweb, lean, machine, measures, memory, optimizing, progress
+from speedrun import provenance, ranks, runlog, signals, snapshot
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, require_finite
 
@@ -48,7 +55,19 @@ class Settings:
     batch_tokens: int = setting(524288, "tokens in a step, over all ranks", least=1)
     microbatch_seqs: int = setting(64, "most rows in one forward and backward pass", least=1)
     steps: int = setting(3350, "optimizer steps; the learning rates reach 0 at the end", least=1)
-    seed: int = setting(0, "seed of the initial weights", least=0, most=2**63 - 1)
+    seed: int = setting(0, "seed of the initial weights, and of anything random in a step", least=0, most=2**63 - 1)
+
+    muon_lr: float = setting(0.035, "Muon's rate, for the hidden matrices", least=0)
+    muon_weight_decay: float = setting(0.025, "Muon's decoupled decay", least=0)
+    muon_momentum: float = setting(0.95, "Muon's momentum", least=0, below=1)
+    embed_lr: float = setting(0.3, "AdamW's rate for embedding tables", least=0)
+    head_lr: float = setting(1 / 320, "AdamW's rate for the head's matrix", least=0)
+    vector_lr: float = setting(0.01, "AdamW's rate for gains, biases and whatever else is not a matrix", least=0)
+    adam_weight_decay: float = setting(0.0, "AdamW's decoupled decay", least=0)
+    adam_beta1: float = setting(0.8, "AdamW's momentum", least=0, below=1)
+    adam_beta2: float = setting(0.95, "AdamW's momentum for squared gradients", least=0, below=1)
+    warmup_steps: int = setting(0, "first steps, over which the rates rise in a line", least=0)
+    cooldown_frac: float = setting(0.7, "last share of the run, over which the rates fall in a line", least=0, most=1)
 
     val_tokens: int = setting(10485760, "tokens in a validation", least=1)
     val_every: int = setting(125, "steps between validations; 0 for the first and last only", least=0)
@@ -66,6 +85,7 @@ class Settings:
     save_every: int = setting(250, "steps between checkpoints; 0 to save only at the end or when stopped", least=0)
     keep_checkpoints: int = setting(2, "newest checkpoints to keep", least=1)
     resume: bool = setting(False, "continue from the newest checkpoint in out_dir")
+    rank_timeout: int = setting(600, "seconds that a rank may keep the others waiting", least=1, most=10**6)
 
     wandb: bool | Literal["online", "offline"] = setting(False, "online, offline, or true to follow WANDB_MODE")
     wandb_project: str = setting("bitsparse", "wandb project")
@@ -285,66 +305,38 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon(Optimizer):
+class Muon(optimizing.Sharded):
     """Orthogonalized momentum. Matrices of one shape form a stack, and each rank works on its share of each stack."""
 
     def __init__(self, matrices: Iterable[tuple[str, Tensor]], lr: float, weight_decay: float, momentum: float) -> None:
-        by_shape: dict[torch.Size, list[tuple[str, Tensor]]] = {}
-        for name, matrix in matrices:
-            by_shape.setdefault(matrix.shape, []).append((name, matrix))
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
-        super().__init__([{"params": named} for named in by_shape.values()], defaults)
-        for group in self.param_groups:
-            for matrix in self.mine(group):
-                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-
-    @staticmethod
-    def mine(group: dict[str, Any]) -> list[Tensor]:
-        return group["params"][ranks.share(len(group["params"]))]
-
-    def stack_mine(self, group: dict[str, Any], of: Callable[[Any], Tensor]) -> Tensor:
-        mine, first = self.mine(group), group["params"][0]
-        return torch.stack([of(matrix) for matrix in mine]) if mine else first.new_empty(0, *first.shape)
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices, lr, momentum = group["params"], group["lr"], group["momentum"]
-            directions = self.stack_mine(group, lambda matrix: matrix.grad)
-            if buffers := [self.state[matrix]["momentum"] for matrix in self.mine(group)]:
+            lr, momentum, (rows, columns) = group["lr"], group["momentum"], group["params"][0].shape
+            directions = self.my_gradients(group)  # [this rank's matrices, rows, columns]
+            if buffers := self.my_state(group, "momentum"):
                 torch._foreach_lerp_(buffers, directions.unbind(), 1 - momentum)
                 torch._foreach_lerp_(directions.unbind(), buffers, momentum)
-            updates = ranks.gather_stack(orthogonalize(directions), len(matrices))
-            rows, columns = matrices[0].shape
-            torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
-            torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * math.sqrt(max(1, rows / columns)))
-
-    def state_dict(self) -> dict[str, Any]:
-        """The state of all ranks, so all must call it."""
-        result = super().state_dict()
-        for group, packed in zip(self.param_groups, result["param_groups"], strict=True):
-            mine = self.stack_mine(group, lambda matrix: self.state[matrix]["momentum"])
-            buffers = ranks.gather_stack(mine, len(group["params"])).cpu()
-            result["state"] |= {index: {"momentum": buffers[at]} for at, index in enumerate(packed["params"])}
-        return result
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        mine = [index for group in state_dict["param_groups"] for index in self.mine(group)]
-        super().load_state_dict(state_dict | {"state": {index: state_dict["state"][index] for index in mine}})
+            step_size = lr * math.sqrt(max(1, rows / columns))
+            self.apply(group, orthogonalize(directions), step_size, decay=lr * group["weight_decay"])
 
 
-def build_optimizers(model: GPT) -> list[Optimizer]:
-    """Stepping them needs the process group: see speedrun.ranks.joined."""
-    named = list(model.named_parameters())
-    matrices = [(name, p) for name, p in named if name.startswith("blocks.") and p.ndim == 2]
+def build_optimizers(model: GPT, settings: Settings | None = None) -> list[Optimizer]:
+    """Muon for the hidden matrices, AdamW for the rest. Stepping them needs the process group: see ranks.joined."""
+    settings, named = settings or Settings(), list(model.named_parameters())
+    tables, head = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}, {model.proj.weight}
+    matrices = [(name, p) for name, p in named if p.ndim == 2 and p not in tables | head]
     groups = [
-        {"params": [("embed.weight", model.embed.weight)], "lr": 0.3},
-        {"params": [("proj.weight", model.proj.weight)], "lr": 1 / 320},
-        {"params": [(name, p) for name, p in named if p.ndim == 1], "lr": 0.01},
+        {"params": [p for _, p in named if p in tables], "lr": settings.embed_lr},
+        {"params": [p for _, p in named if p in head - tables], "lr": settings.head_lr},
+        {"params": [p for _, p in named if p.ndim != 2], "lr": settings.vector_lr},
     ]
+    betas = settings.adam_beta1, settings.adam_beta2
     optimizers = [
-        Muon(matrices, lr=0.035, weight_decay=0.025, momentum=0.95),
-        AdamW(groups, betas=(0.8, 0.95), eps=1e-10, weight_decay=0, fused=True),
+        Muon(matrices, lr=settings.muon_lr, weight_decay=settings.muon_weight_decay, momentum=settings.muon_momentum),
+        AdamW(groups, betas=betas, eps=1e-10, weight_decay=settings.adam_weight_decay, fused=True),
     ]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -379,11 +371,15 @@ def batch_gradients(model: GPT, inputs: Tensor, targets: Tensor, rows: int, stop
     return torch.stack([*losses, forward_backward(model, *last, sum_over_ranks=True)]).sum(dtype=torch.float64)
 
 
-def update(optimizers: list[Optimizer], step: int, steps: int) -> None:
-    """Apply and clear the gradients. The rates hold for 30% of the run, then fall in a line; step counts from 0."""
+def update(optimizers: list[Optimizer], step: int, steps: int, settings: Settings | None = None) -> None:
+    """Apply and clear the gradients. The rates rise in a line, hold, then fall in a line; step counts from 0."""
+    settings = settings or Settings()
+    rising = (step + 1) / settings.warmup_steps if settings.warmup_steps else 1
+    falling = (1 - step / steps) / settings.cooldown_frac if settings.cooldown_frac else 1
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * min(1, (1 - step / steps) / 0.7)
+            group["lr"] = group["initial_lr"] * min(rising, 1, falling)
+        optimizing.fill_gradients(optimizer)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -443,48 +439,53 @@ def warm_up(model: GPT, settings: Settings, val: Tensor) -> int:
 def train(settings: Settings, device: torch.device) -> int:
     """Run to the end, or until a signal. Returns the exit code."""
     rows, tokens = settings.microbatch_rows(ranks.count()), settings.batch_tokens
-    parent = os.getppid()
-    at, saved, notes = progress.starting_point(settings)
+    parent, source = os.getppid(), snapshot.read(__file__)
+    at, saved, notes = progress.starting_point(settings, source)
     plan = batches.plan_batches(settings.train_files, tokens, settings.steps, settings.repeat_data, at.step, at.data)
     val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
     batches.check_ids(plan, settings.vocab_size)
 
     memory.cap(settings.memory_cap_gb, device)
     model = build_model(replace(settings, init_from="") if saved else settings, device)
-    optimizers = build_optimizers(model)
-    progress.restore(saved, model, optimizers, settings.out_dir)
+    optimizers = build_optimizers(model, settings)
+    state = progress.State(at, settings, model, optimizers, saved)
     clock = measures.Clock(device, at.train_time_s)
 
     def save() -> None:
         at.train_time_s = clock.stop()
         log.sync()
-        log.say(f"saved {progress.save(at, settings, model, optimizers)}")
+        log.say(f"saved {state.save()}")
 
+    @state.leaving_no_trace()
     def validate() -> None:
         seconds = clock.stop()
         if (loss := validation_loss(model, settings, val, stop)) is not None:
             require_finite(loss, "the validation loss", at.step)
             log.validation(at.step, loss, seconds, nonzero_shares(model, val))
 
-    with runlog.RunLog(asdict(settings), at) as log:
-        log.say(provenance.source(Path(__file__)), console=False)
-        log.say("\n".join([*provenance.describe(asdict(settings), rows, device), *notes]))
-        kept_bytes = warm_up(model, settings, val)
+    with runlog.RunLog(asdict(settings), at, source) as log:
+        log.say("\n".join([*provenance.describe(asdict(settings), device), *notes]))
+        log.say(f"microbatch: {rows} rows of {settings.seq_len} tokens")
+        with state.leaving_no_trace():
+            kept_bytes = warm_up(model, settings, val)
         loaded = batches.load_batches(plan, tokens, settings.seq_len, device)
         with signals.stop_requests(parent) as stop:
             if settings.validates_at(at.step):
                 validate()
             for batch, (inputs, targets) in zip(plan, loaded, strict=True):
                 clock.start()
-                loss = batch_gradients(model, inputs, targets, rows, stop)
+                with state.seeded():  # by step and rank, for dropout and the like
+                    loss = batch_gradients(model, inputs, targets, rows, stop)
+                grad_norm = optimizing.gradient_norm(model)
                 total, stopped, usage = measures.of_step(loss, model.arena, kept_bytes, stop)  # the step's one wait
                 if stopped:
                     save()
                     break
                 require_finite(total, "the training loss", at.step + 1)
                 seconds = clock.read()
-                update(optimizers, at.step, settings.steps)  # a GPU does this while the host logs and starts the next
+                update(optimizers, at.step, settings.steps, settings)  # a GPU does this while the host goes on
                 at.step, at.data = at.step + 1, batch.position_after(tokens)
+                usage |= {"lr": optimizers[0].param_groups[0]["lr"], "grad_norm": grad_norm.item() / tokens}
                 log.training(at.step, total / tokens, seconds, usage)
                 if settings.saves_at(at.step):
                     save()
@@ -500,8 +501,9 @@ def main() -> None:
     store = ranks.meet()
     with ranks.exit_on_refusal(store):
         settings = read_settings(Settings)
+        machine.check(settings)
         device = ranks.own_device()
-        with memory.refusing_out_of_memory(asdict(settings)), ranks.joined(device, store):
+        with memory.refusing_out_of_memory(asdict(settings)), ranks.joined(device, store, settings.rank_timeout):
             code = train(settings, device)
     sys.exit(code)
 

@@ -3,15 +3,16 @@
 import os
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from speedrun import snapshot
 from speedrun.errors import Refusal
 
 FORMAT = 1
@@ -96,19 +97,27 @@ def newest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
-def read_weights(source: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights in a state dict, a checkpoint or a run's newest checkpoint, and their settings if it has them."""
+def read_weights(source: str | Path, script: str | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights in a state dict, a checkpoint or a run's newest checkpoint, and their settings if it has them.
+
+    Given the script that will run them, it warns if they were trained by other code.
+    """
     path = Path(source).expanduser()
     content = newest(path)[0] if path.is_dir() else load(path)
     if content is None:
         raise Refusal(f"{path} holds no checkpoint; give the out_dir of a run that has saved one")
+    if script and "source" in content:
+        if files := snapshot.differences(content["source"], snapshot.digests(snapshot.read(script))):
+            print(
+                f"warning: {path} was trained by other code, which its log.txt holds: {files} changed", file=sys.stderr
+            )
     weights = content["model"] if isinstance(content.get("model"), dict) else content
-    if "embed.weight" not in weights and "_orig_mod.embed.weight" not in weights:
+    # torch.compile and DistributedDataParallel add these to the names of what they wrap.
+    weights = {re.sub(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.", "", str(k)): v for k, v in weights.items()}
+    if "embed.weight" not in weights:
         raise Refusal(f"{path} holds no embed.weight, so it is not this trainer's model; use another file")
-    weights = {name.removeprefix("_orig_mod."): value for name, value in weights.items()}  # torch.compile's prefix
-    return {name: value for name, value in weights.items() if not name.endswith("angular_freq")}, content.get(
-        "settings", {}
-    )
+    weights = {name: value for name, value in weights.items() if not name.endswith("angular_freq")}
+    return weights, content.get("settings", {})
 
 
 def model_sizes(weights: dict[str, Tensor]) -> dict[str, int]:
@@ -129,30 +138,3 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str | Pat
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise Refusal(f"{source} does not fit the model: {error}; use weights from this trainer") from None
-
-
-def optimizer_state(optimizers: Sequence[Optimizer]) -> dict[str, dict[str, Tensor]]:
-    """All optimizer state by parameter name, on the CPU. Every rank must call it, since Muon gathers its own."""
-    result = {}
-    for optimizer in optimizers:
-        state = optimizer.state_dict()
-        for index, name in _names(state["param_groups"]):
-            if index in state["state"]:
-                result[name] = {key: value.cpu() for key, value in state["state"][index].items()}
-    return result
-
-
-def load_optimizer_state(optimizers: Sequence[Optimizer], saved: dict[str, dict[str, Tensor]]) -> None:
-    for optimizer in optimizers:
-        groups = Optimizer.state_dict(optimizer)["param_groups"]
-        state = {
-            index: {key: value.clone() for key, value in saved[name].items()}  # not views of the mapped file
-            for index, name in _names(groups)
-            if name in saved
-        }
-        optimizer.load_state_dict({"state": state, "param_groups": groups})
-
-
-def _names(groups: list[dict[str, Any]]) -> Iterator[tuple[int, str]]:
-    for group in groups:
-        yield from zip(group["params"], group["param_names"], strict=True)

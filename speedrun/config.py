@@ -18,9 +18,12 @@ from speedrun.errors import Refusal
 T = TypeVar("T")
 
 
-def setting(default: T, description: str, *, least: float | None = None, most: float | None = None) -> T:
+def setting(
+    default: T, description: str, *, least: float | None = None, most: float | None = None, below: float | None = None
+) -> T:
     """A dataclass field with its --help text and its bounds. Plain fields work as well."""
-    return dataclasses.field(default=default, metadata={"help": description, "least": least, "most": most})
+    bounds = {"least": least, "most": most, "below": below}
+    return dataclasses.field(default=default, metadata={"help": description, **bounds})
 
 
 def read_settings(cls: type[T], argv: Sequence[str] | None = None) -> T:
@@ -94,11 +97,13 @@ def _convert(field: dataclasses.Field, hint: Any, value: Any, origin: str) -> An
         isinstance(result, float) and not math.isfinite(result)
     ):
         raise Refusal(f"{problem} {_describe(hint)}")
-    least, most = field.metadata.get("least"), field.metadata.get("most")
+    least, most, below = map(field.metadata.get, ("least", "most", "below"))
     if least is not None and result < least:
         raise Refusal(f"{problem} at least {least}")
     if most is not None and result > most:
         raise Refusal(f"{problem} at most {most}")
+    if below is not None and result >= below:
+        raise Refusal(f"{problem} below {below}")
     return result
 
 

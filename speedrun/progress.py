@@ -1,18 +1,23 @@
 """How far a run has come, and how that goes into a checkpoint and comes out again."""
 
+import hashlib
+import random
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speedrun import checkpoints, ranks
+from speedrun import checkpoints, optimizing, ranks, snapshot
 from speedrun.errors import Refusal, require_finite
+from speedrun.optimizer_state import OptimizerState
 
 FIXED_ON_RESUME = ("vocab_size", "num_layers", "model_dim", "seq_len", "batch_tokens")
 
@@ -23,54 +28,117 @@ class Progress:
     data: dict[str, Any] | None = None  # see Batch.position_after
     train_time_s: float = 0.0
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    seed: int = 0  # that of the run's first start. With the step and the rank, it is the whole random state
+    source: dict[str, str] = field(default_factory=dict)  # see snapshot.digests
 
 
-def starting_point(settings: Any) -> tuple[Progress, checkpoints.Checkpoint | None, list[str]]:
+def starting_point(
+    settings: Any, source: snapshot.Source | None = None
+) -> tuple[Progress, checkpoints.Checkpoint | None, list[str]]:
     """Where a run with train_gpt's settings starts, the checkpoint if it resumes, and what the log should say."""
     out_dir = Path(settings.out_dir)
+    fresh = Progress(seed=settings.seed, source=snapshot.digests(source or {}))
     if not settings.resume:
         # A run that failed before its first row left only a log, which the next one appends to.
         metrics = out_dir / "metrics.jsonl"
         if checkpoints.listed(out_dir) or (metrics.exists() and metrics.stat().st_size):
             raise Refusal(f"out_dir {out_dir} holds a run; pass --resume true to continue it, or another --out_dir")
-        return Progress(), None, []
+        return fresh, None, []
 
     saved, damaged = checkpoints.newest(out_dir)
     if saved is None:
-        return Progress(), None, [f"no checkpoint in {out_dir}: starting from step 0"]
+        return fresh, None, [f"no checkpoint in {out_dir}: starting from step 0"]
     checkpoints.require_same({name: saved["settings"][name] for name in FIXED_ON_RESUME}, settings, out_dir)
     if saved["step"] > settings.steps:
         raise Refusal(f"steps is {settings.steps}, but {out_dir} has reached step {saved['step']}; raise steps")
     notes = [f"warning: {path} is damaged" for path in damaged] + [f"resuming after step {saved['step']}"]
     for name, now in asdict(settings).items():
-        if name != "resume" and (before := saved["settings"].get(name, now)) != now:
+        if name != "resume" and (before := saved["settings"].get(name, getattr(type(settings), name, now))) != now:
             notes.append(f"changed: {name} from {before!r} to {now!r}")
-    return Progress(saved["step"], saved["data"], saved["train_time_s"], saved["wandb_id"]), saved, notes
+    if "source" in saved and (files := snapshot.differences(saved["source"], fresh.source)):
+        notes.append(f"changed: the source of {files}")
+    kept = {name: saved[name] for name in ("step", "data", "train_time_s", "wandb_id")}
+    return Progress(**kept, seed=saved.get("seed", saved["settings"]["seed"]), source=fresh.source), saved, notes
 
 
-def restore(
-    saved: checkpoints.Checkpoint | None, model: nn.Module, optimizers: Sequence[Optimizer], out_dir: str
-) -> None:
-    """Load the checkpoint, if there is one, and make sure that all ranks start alike."""
-    step = saved["step"] if saved else -1
-    if (ranks.gather([step], next(model.parameters()).device) != step).any():
-        raise Refusal(f"the ranks found different checkpoints in {out_dir}; put out_dir where every node sees it")
-    if saved:
-        # Popped, since a mapped file keeps its disk space even after it is pruned.
-        checkpoints.load_weights(model, saved.pop("model"), out_dir)
-        checkpoints.load_optimizer_state(optimizers, saved.pop("optimizer"))
-    for parameter in model.parameters():
-        dist.broadcast(parameter.detach(), 0)
+class State:
+    """All that the next step depends on: progress, weights, buffers, the optimizers and the random generators."""
 
+    def __init__(
+        self,
+        at: Progress,
+        settings: Any,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        saved: checkpoints.Checkpoint | None,
+    ) -> None:
+        """Loads the checkpoint, if there is one, and makes sure that all ranks start alike."""
+        optimizing.require_one_optimizer_each(model, optimizers)
+        self._at, self._settings, self._model = at, settings, model
+        self._device = next(model.parameters()).device
+        self._optimizers = OptimizerState(model, optimizers)
+        stored = model.state_dict().keys()
+        self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
+        self._before_passes: tuple[int, dict[str, Tensor]] = (at.step, {})
 
-def save(progress: Progress, settings: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> Path | None:
-    """Every rank calls it, and rank 0 writes the file and gets its path."""
-    largest = torch.stack([parameter.detach().abs().max().float() for parameter in model.parameters()]).max()
-    require_finite(largest.item(), "a weight", progress.step)
-    state = asdict(progress) | {"settings": asdict(settings), "optimizer": checkpoints.optimizer_state(optimizers)}
-    path = None
-    if ranks.rank() == 0:
-        state["model"] = {name: value.cpu() for name, value in model.state_dict().items()}
-        path = checkpoints.save(Path(settings.out_dir), state, settings.keep_checkpoints)
-    ranks.gather([0], largest.device)  # torchrun would end rank 0 if another rank left while it writes
-    return path
+        step = saved["step"] if saved else -1
+        if (ranks.gather([step], self._device) != step).any():
+            raise Refusal(
+                f"the ranks found different checkpoints in {settings.out_dir}; put out_dir where every node sees it"
+            )
+        if saved:
+            checkpoints.load_weights(model, saved["model"], settings.out_dir)
+            self._optimizers.load(saved)
+            saved.clear()  # a mapped file keeps its disk space even after it is pruned
+        for parameter in model.parameters():
+            weights = parameter.detach().contiguous()
+            dist.broadcast(weights, 0)
+            parameter.detach().copy_(weights)
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Passes in this block draw numbers of their step's and rank's own. The update after it draws alike on all.
+
+        Nothing that was drawn before matters, so neither does a validation, a dropped step or a restart.
+        """
+        buffers = {name: self._model.get_buffer(name).clone() for name in self._buffer_names}
+        self._before_passes = (self._at.step, buffers)
+        self._seed(f"rank {ranks.rank()}")
+        yield
+        self._seed("all ranks")
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For passes that are not training: whatever they do to the model's buffers is undone."""
+        with self.seeded():
+            yield
+        self._undo_passes()
+
+    def save(self) -> Path | None:
+        """Every rank calls it, and rank 0 writes the file and gets its path."""
+        self._undo_passes()
+        largest = torch.stack([weights.detach().abs().max().float() for weights in self._model.parameters()]).max()
+        require_finite(largest.item(), "a weight", self._at.step)
+        state = asdict(self._at) | {"settings": asdict(self._settings)} | self._optimizers.collect()
+        path = None
+        if ranks.rank() == 0:
+            state["model"] = {name: value.cpu() for name, value in self._model.state_dict().items()}
+            path = checkpoints.save(Path(self._settings.out_dir), state, self._settings.keep_checkpoints)
+        ranks.gather([0], self._device)  # torchrun would end rank 0 if another rank left while it writes
+        return path
+
+    @torch.no_grad()
+    def _undo_passes(self) -> None:
+        """Put back the buffers, unless the passes that changed them have led to an update."""
+        step, buffers = self._before_passes
+        if step == self._at.step:
+            for name, value in buffers.items():
+                self._model.get_buffer(name).copy_(value)
+
+    def _seed(self, whose: str) -> None:
+        seed = int.from_bytes(hashlib.sha256(f"{self._at.seed} {self._at.step} {whose}".encode()).digest()[:7])
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every kind of device, which is slow
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)

@@ -1,27 +1,20 @@
-"""What a log needs so that its run can be repeated: source, settings, versions, hardware and kernels."""
+"""What a log needs so that its run can be repeated: source, settings, versions and hardware."""
 
 import importlib.metadata
 import json
 import os
 import platform
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import bitsparse
 from speedrun import ranks
 from speedrun.memory import GIB
+from speedrun.snapshot import Source
 
 
-def source(script: Path) -> str:
-    """The training script, then every file of both packages."""
-    files = {script.name: script}
-    for package in (Path(__file__).parent, Path(bitsparse.__file__).parent):
-        files |= {str(path.relative_to(package.parent)): path for path in sorted(package.rglob("*.py"))}
-    return (
-        "\n".join(f"{'=' * 20} {name}\n{path.read_text(encoding='utf-8')}" for name, path in files.items()) + "=" * 20
-    )
+def listing(source: Source) -> str:
+    return "\n".join(f"{'=' * 20} {name}\n{text}" for name, text in source.items()) + "=" * 20
 
 
 def triton_version() -> str:
@@ -42,21 +35,5 @@ def hardware(device: torch.device) -> str:
     return f"{ranks.count()} x {chip}, {torch.distributed.get_backend()}, {platform.platform()}"
 
 
-def kernels(settings: dict[str, Any], rows: int, device: torch.device) -> str:
-    ffn, width = "compiled PyTorch" if settings["compile"] else "PyTorch", settings["model_dim"]
-    rest = ffn
-    if settings["ffn_cache"] == "bitsparse":
-        ffn = bitsparse.ops.kernel_path(rows * settings["seq_len"], width, 4 * width, torch.bfloat16, device)
-    if settings["lean"]:
-        rest = "lean, Triton" if device.type == "cuda" else "lean, PyTorch"
-    return f"feed-forward: {settings['ffn_cache']}, {ffn}; norms, rotary and head: {rest}"
-
-
-def describe(settings: dict[str, Any], rows: int, device: torch.device) -> list[str]:
-    return [
-        f"settings: {json.dumps(settings)}",
-        f"versions: {versions()}",
-        f"hardware: {hardware(device)}",
-        f"kernels: {kernels(settings, rows, device)}",
-        f"microbatch: {rows} rows of {settings['seq_len']} tokens",
-    ]
+def describe(settings: dict[str, Any], device: torch.device) -> list[str]:
+    return [f"settings: {json.dumps(settings)}", f"versions: {versions()}", f"hardware: {hardware(device)}"]

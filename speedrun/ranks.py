@@ -1,8 +1,10 @@
 """The process group, and the collectives that are not the optimizer's.
 
-There is always a group, even for one process, so a single GPU runs the same NCCL calls as many, and a CPU runs them
-on gloo. NCCL wants every rank to make the same calls in the same order, on contiguous tensors of the same size on its
-own device. Nothing here depends on a rank's data, speed or arena misses.
+There is always a group, even for one process, so a single GPU runs most of the NCCL calls that many do, and a CPU
+runs them on gloo.
+
+NCCL wants every rank to make the same calls in the same order, on contiguous tensors of the same size on its own
+device. Nothing here depends on a rank's data, speed or arena misses.
 """
 
 import os
@@ -11,6 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,7 @@ import torch.distributed.nn
 from torch import Tensor
 
 from speedrun.errors import Refusal, one_line
+from speedrun.tensors import on_cpu
 
 
 def rank() -> int:
@@ -45,23 +49,20 @@ def meet() -> dist.Store:
 
 
 def own_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if local_count() > (gpus := torch.cuda.device_count()):
-        raise Refusal(f"{local_count()} ranks were started on a node with {gpus} GPU(s); pass --nproc_per_node={gpus}")
-    return torch.device("cuda", local_rank())
+    return torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @contextmanager
-def joined(device: torch.device, store: dist.Store | None = None) -> Iterator[None]:
+def joined(device: torch.device, store: dist.Store | None = None, timeout: int = 600) -> Iterator[None]:
     """Be in the process group."""
     store = meet() if store is None else store
+    group: dict[str, Any] = {"store": store, "rank": rank(), "world_size": count(), "timeout": timedelta(0, timeout)}
     if device.type == "cuda":
         device = torch.device("cuda", local_rank() if device.index is None else device.index)
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", store=store, rank=rank(), world_size=count(), device_id=device)
+        dist.init_process_group("nccl", device_id=device, **group)
     else:
-        dist.init_process_group("gloo", store=store, rank=rank(), world_size=count())
+        dist.init_process_group("gloo", **group)
     try:
         yield
     except BaseException:
@@ -117,6 +118,14 @@ def gather_stack(mine: Tensor, total: int) -> Tensor:
     return everyone[:total]
 
 
+def gather_objects(mine: Any) -> list[Any]:
+    """Something that pickles from every rank, with its tensors on the CPU. It is slow, so not for a step."""
+    everyone = [on_cpu(mine)] * count()
+    if count() > 1:
+        dist.all_gather_object(everyone, everyone[0])
+    return everyone
+
+
 def share(total: int) -> slice:
     """This rank's part of `total` items. The last ranks may get fewer, or none."""
     each = -(-total // count())
@@ -127,18 +136,32 @@ def share(total: int) -> slice:
 def summing_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Sum gradients over the ranks while the backward pass inside this block is still producing them.
 
-    Matrices go in place, one by one, in a fixed order that is about the order in which backward finishes them.
-    The vectors are small, and go together at the end.
+    Matrices go in place, one by one, in a fixed order that is about the order in which backward finishes them. Those
+    that it does not announce go when the block ends, in the same order, as zeros if this rank has no gradient for them.
+    The small parameters go together, last. Frozen ones are left out, so all ranks must freeze the same.
     """
-    parameters = list(parameters)
-    waiting = [parameter for parameter in parameters if parameter.ndim > 1]
+    if count() == 1:
+        yield
+        return
+    waiting: list[Tensor] = []
+    small: list[Tensor] = []
+    for parameter in parameters:
+        if parameter.requires_grad:
+            (waiting if parameter.ndim > 1 and parameter.is_contiguous() else small).append(parameter)
     ready: set[Tensor] = set()
     transfers = []
 
+    def gradient(parameter: Tensor) -> Tensor:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
+
     def send_ready(parameter: Tensor) -> None:
+        if parameter in ready:
+            raise Refusal("a matrix got its gradient twice in one pass; give checkpoint use_reentrant=False")
         ready.add(parameter)
         while waiting and waiting[-1] in ready:
-            transfers.append(dist.all_reduce(waiting.pop().grad, async_op=True))
+            transfers.append(dist.all_reduce(gradient(waiting.pop()), async_op=True))
 
     hooks = [parameter.register_post_accumulate_grad_hook(send_ready) for parameter in waiting]
     try:
@@ -146,10 +169,11 @@ def summing_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for hook in hooks:
             hook.remove()
-    assert not waiting, "every matrix must get a gradient"
-    vectors = [parameter.grad for parameter in parameters if parameter.ndim == 1 and parameter.grad is not None]
-    flat = torch.cat(vectors)
-    transfers.append(dist.all_reduce(flat, async_op=True))
+    transfers += [dist.all_reduce(gradient(parameter), async_op=True) for parameter in reversed(waiting)]
+    if parts := [gradient(parameter) for parameter in small]:
+        flat = torch.cat([part.flatten() for part in parts])
+        dist.all_reduce(flat)
+        sums = flat.split([part.numel() for part in parts])
+        torch._foreach_copy_(parts, [total.view_as(part) for total, part in zip(sums, parts, strict=True)])
     for transfer in transfers:
         transfer.wait()  # on a GPU this orders the streams, and the host goes on
-    torch._foreach_copy_(vectors, flat.split([len(vector) for vector in vectors]))

@@ -7,17 +7,22 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from speedrun import checkpoints, ranks
+from speedrun import checkpoints, provenance, ranks
 from speedrun.errors import Refusal
 from speedrun.metrics import read_metrics
 from speedrun.progress import Progress
+from speedrun.snapshot import Source
 from speedrun.wandb_run import WandbRun
+
+
+def _format_of(name: str) -> str:
+    return ".3f" if "share" in name else ".1f" if name.endswith(("_ms", "_mib", "_per_s")) else ".4g"
 
 
 class RunLog:
     """Opens out_dir for a run from `start` on, and drops the rows that it is about to write again."""
 
-    def __init__(self, settings: dict[str, Any], start: Progress) -> None:
+    def __init__(self, settings: dict[str, Any], start: Progress, source: Source) -> None:
         self._settings, self._writes = settings, ranks.rank() == 0
         self._last_step_seconds = start.train_time_s
         self._last_validation = (0, 0.0)
@@ -44,6 +49,7 @@ class RunLog:
         with checkpoints.replacing(path) as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
         self._metrics = self._files.enter_context(path.open("a", encoding="utf-8", buffering=1))
+        self.say(provenance.listing(source), console=False)
         self._wandb = WandbRun(settings, start.wandb_id, out_dir.resolve().name, self.say)
 
     def __enter__(self) -> Self:
@@ -63,10 +69,11 @@ class RunLog:
                 ):  # Ctrl-C also ends a `tee` that we write to, and there is still the saving to do
                     print(text, flush=True)
 
-    def training(self, step: int, loss: float, seconds: float, measures: dict[str, float]) -> None:
+    def training(self, step: int, loss: float, seconds: float, usage: dict[str, float]) -> None:
+        """Every figure in `usage` goes under its name to the line, the row and wandb."""
         took, self._last_step_seconds = seconds - self._last_step_seconds, seconds
-        row = {"step_ms": 1000 * took, "tokens_per_s": self._settings["batch_tokens"] / took, **measures}
-        details = " ".join(f"{name}:{value:.{3 if 'share' in name else 1}f}" for name, value in row.items())
+        row = {"step_ms": 1000 * took, "tokens_per_s": self._settings["batch_tokens"] / took, **usage}
+        details = " ".join(f"{name}:{value:{_format_of(name)}}" for name, value in row.items())
         self.say(f"step:{step}/{self._settings['steps']} {self._times(step, seconds)} train_loss:{loss:.5f} {details}")
         self._record({"step": step, "train_loss": loss, "train_time_s": seconds, **row})
 

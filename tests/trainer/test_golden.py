@@ -1,5 +1,8 @@
 """The trainer against the numbers of the original recipe's code."""
 
+import math
+import tomllib
+
 import pytest
 import torch
 
@@ -34,6 +37,17 @@ def test_ten_steps(tmp_path, cache, lean):
     settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean)
     toy.train_here(settings)
     assert_golden_run(settings)
+
+
+def test_the_tracks_current_baseline(tmp_path):
+    baseline = tomllib.loads((toy.ROOT / "configs" / "baseline_3250.toml").read_text())
+    settings = baseline | toy.golden_run(tmp_path)
+    toy.train_here(settings)
+    assert baseline["steps"] == 3250
+    assert toy.losses(settings, "val_loss") == pytest.approx(toy.GOLDEN["val_loss_baseline_3250"], abs=0.015)
+    whole = math.hypot(*toy.GOLDEN["first_step_grad_norm"].values())
+    assert toy.losses(settings, "grad_norm")[0] == pytest.approx(whole / settings["batch_tokens"], rel=0.02)
+    assert toy.losses(settings, "lr") == pytest.approx([0.025 * min(7, left) / 7 for left in range(10, 0, -1)])
 
 
 @pytest.mark.parametrize(("cache", "lean"), ARMS)

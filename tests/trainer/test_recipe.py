@@ -54,6 +54,28 @@ def test_only_muon_decays_weights_and_the_schedule_scales_it():
         torch.testing.assert_close(parameter, before[name] * (1 - decayed * 0.5 * 0.035 * 0.025), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("changes", "scales"),
+    [
+        ({"warmup_steps": 4, "cooldown_frac": 0.4}, [0.25, 0.5, 0.75, 1, 1, 1, 1, 0.75, 0.5, 0.25]),
+        ({"cooldown_frac": 0}, [1] * 10),
+    ],
+)
+def test_each_setting_reaches_its_optimizer(changes, scales):
+    rates = {"muon_lr": 0.1, "embed_lr": 0.2, "head_lr": 0.3, "vector_lr": 0.4}
+    rest = {"muon_weight_decay": 0.5, "muon_momentum": 0.6, "adam_weight_decay": 0.7, "adam_beta1": 0.1}
+    settings, (model, *_) = Settings(**rates, **rest, **changes, adam_beta2=0.2), small_model(num_layers=1)
+    muon, adamw = train_gpt.build_optimizers(model, settings)
+    assert (muon.defaults["weight_decay"], muon.defaults["momentum"]) == (0.5, 0.6)
+    assert (adamw.defaults["weight_decay"], adamw.defaults["betas"]) == (0.7, (0.1, 0.2))
+    groups = {parameter: group for group in muon.param_groups + adamw.param_groups for parameter in group["params"]}
+    watched = [model.blocks[0].attn.q.weight, model.embed.weight, model.proj.weight, model.proj.bias]
+    with ranks.joined(toy.CPU):
+        for step, scale in enumerate(scales):
+            train_gpt.update([muon, adamw], step, 10, settings)
+            assert [groups[p]["lr"] for p in watched] == pytest.approx([scale * rate for rate in rates.values()])
+
+
 def test_stacked_muon_equals_the_formula_one_matrix_at_a_time():
     torch.manual_seed(0)
     matrices = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(64, 16), (16, 64), (16, 64), (64, 16), (16, 64)]]
@@ -179,6 +201,7 @@ def test_gradients_are_sent_in_a_fixed_order_while_backward_runs(monkeypatch):
 
     monkeypatch.setattr(torch.distributed, "all_reduce", record)
     with ranks.joined(toy.CPU):
+        monkeypatch.setattr(ranks, "count", lambda: 2)  # a single rank sends nothing
         train_gpt.batch_gradients(model, inputs, targets, rows=6)
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2][::-1]
     assert all(tensor is matrix.grad for (tensor, _), matrix in zip(sent[:-1], matrices, strict=True))
@@ -210,6 +233,7 @@ def test_a_step_never_waits_for_the_gpu(lean):
             for step, mode in enumerate(["default", "error"]):
                 torch.cuda.set_sync_debug_mode(mode)
                 loss = train_gpt.batch_gradients(model, inputs, targets, rows=6)
+                train_gpt.optimizing.gradient_norm(model)
                 train_gpt.update(optimizers, step, 10)
         finally:
             torch.cuda.set_sync_debug_mode("default")

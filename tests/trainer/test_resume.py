@@ -217,10 +217,11 @@ def test_the_data_position_is_by_name(unbroken, tmp_path, refusal):
 def test_a_non_finite_run_keeps_its_last_good_checkpoint(tmp_path, refusal, monkeypatch, step, words):
     update = train_gpt.update
 
-    def diverge(optimizers, done, steps):
-        update(optimizers, done, steps)
+    def diverge(optimizers, done, *rest):
+        update(optimizers, done, *rest)
         if done + 1 == step:
-            optimizers[0].param_groups[0]["params"][0].data[0, 0] = math.nan
+            # Not a query's weight: on some CPUs, attention turns such a NaN into 0.
+            optimizers[0].param_groups[-1]["params"][0].data[0, 0] = math.nan
 
     monkeypatch.setattr(train_gpt, "update", diverge)
     assert words in refusal(*toy.flags(toy.tiny_run(tmp_path, save_every=2, keep_checkpoints=1)))
@@ -233,7 +234,8 @@ def test_init_from_takes_a_state_dict_a_checkpoint_or_a_run(unbroken, tmp_path, 
     weights = toy.final_weights(unbroken)
     original = weights | {"blocks.0.attn.rotary.angular_freq": torch.zeros(64)}
     torch.save({f"_orig_mod.{name}": value for name, value in original.items()}, tmp_path / "weights.pt")
-    for source in (tmp_path / "weights.pt", unbroken["out_dir"], f"{unbroken['out_dir']}/checkpoint_000010.pt"):
+    torch.save({"model": {f"module._orig_mod.{name}": value for name, value in weights.items()}}, tmp_path / "ddp.pt")
+    for source in (*tmp_path.glob("*.pt"), unbroken["out_dir"], f"{unbroken['out_dir']}/checkpoint_000010.pt"):
         model = train_gpt.build_model(train_gpt.Settings(**unbroken, init_from=str(source)), toy.CPU)
         torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 

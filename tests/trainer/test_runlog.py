@@ -26,7 +26,7 @@ def test_the_log_and_the_metrics(tmp_path, capsys):
         assert (toy.ROOT / name).read_text() in log
     assert json.loads(re.search("^settings: (.*)", console, re.M)[1]).items() >= settings.items()
     assert f"torch {torch.__version__}" in console and "hardware: 1 x CPU" in console
-    assert "kernels: feed-forward: bitsparse, " in console
+    assert "microbatch: 8 rows of 8 tokens" in console
 
     line = r"^step:(\d)/4 val_loss:(\d\.\d{5}) train_time:(\d+\.\d{3})s step_avg:(\d+\.\d\d)ms$"
     first, middle, last = ([float(number) for number in found] for found in re.findall(line, console, re.M))
@@ -51,7 +51,7 @@ def test_compiling_validating_and_saving_are_off_the_clock(tmp_path, monkeypatch
 
         return call
 
-    for owner, name in [(train_gpt, "warm_up"), (train_gpt, "validation_loss"), (train_gpt.progress, "save")]:
+    for owner, name in [(train_gpt, "warm_up"), (train_gpt, "validation_loss"), (train_gpt.progress.State, "save")]:
         monkeypatch.setattr(owner, name, slow(getattr(owner, name)))
     settings = toy.tiny_run(tmp_path, steps=3, save_every=1)
     toy.train_here(settings)
