@@ -12,12 +12,13 @@ if __name__ == "__main__":
 
 from speedrun import fineweb
 from speedrun.errors import exit_on_refusal
+from speedrun.paths import user_path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards", nargs="?", type=int, default=18, help="0 to 103 (default: 18, enough for the recipe)")
-    parser.add_argument("--out_dir", type=Path, default=fineweb.FOLDER, help="default: %(default)s")
+    parser.add_argument("--out_dir", type=user_path, default=fineweb.FOLDER, help="default: %(default)s")
     arguments = parser.parse_args()
     with exit_on_refusal():
         fineweb.fetch(arguments.shards, arguments.out_dir)

@@ -1,9 +1,10 @@
-"""Turn text files, folders and JSON Lines into training and validation shards of GPT-2 tokens.
+"""Turn text, JSON Lines and Parquet into training and validation shards of GPT-2 tokens or of bytes.
 
-python data/tokenize_text.py books/ articles.jsonl --out_dir data/mine
+python data/tokenize_text.py books/ articles.jsonl.zst --out_dir data/mine
 """
 
 import argparse
+import glob
 import os
 import shlex
 import sys
@@ -20,10 +21,10 @@ from tqdm import tqdm
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from speedrun import documents, shards
+from speedrun import documents, shards, tokenizer
 from speedrun.documents import Piece
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.tokenizer import gpt2_encoding
+from speedrun.paths import user_path
 
 ROW_TOKENS, MOST_VAL_TOKENS = 1024, 10_485_760  # the recipe's
 
@@ -40,20 +41,12 @@ def jobs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield job
 
 
-def encode(pieces: Iterable[Piece], workers: int) -> Iterator[np.ndarray]:
+def encode(pieces: Iterable[Piece], vocabulary: tokenizer.Vocabulary, workers: int) -> Iterator[np.ndarray]:
     """Tokens in order. Threads use several cores because tiktoken releases the GIL, and only a few jobs wait."""
-    encoding = gpt2_encoding()
-
-    def encode_job(job: list[Piece]) -> np.ndarray:
-        ids: list[int] = []
-        for piece in job:
-            ids += [encoding.eot_token] * piece.starts_document + encoding.encode_ordinary(piece.text)
-        return np.array(ids, shards.TOKEN)
-
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[np.ndarray]] = deque()
         for job in jobs(pieces):
-            running.append(pool.submit(encode_job, job))
+            running.append(pool.submit(vocabulary.tokens, job))
             if len(running) > 2 * workers:
                 yield running.popleft().result()
         yield from (job.result() for job in running)
@@ -103,7 +96,8 @@ def tokenize(arguments: argparse.Namespace) -> None:
     if any(out_dir.glob("train_*.bin")) or any(out_dir.glob("val_*.bin")):
         raise Refusal(f"{out_dir} already holds shards; delete them, or pass another --out_dir")
     files, others = documents.find_files(arguments.paths, arguments.suffixes)
-    size = sum(file.stat().st_size for file in files)
+    size = sum(file.stat().st_size for file in files) if all(file.is_file() for file in files) else None
+    vocabulary = tokenizer.BYTES if arguments.bytes else tokenizer.gpt2()
     starts = 0
 
     def counted(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -113,27 +107,36 @@ def tokenize(arguments: argparse.Namespace) -> None:
             yield piece
 
     with tqdm(total=size, unit="B", unit_scale=True, desc="tokenizing", delay=1) as bar:
-        blocks = encode(counted(documents.read_pieces(files, arguments.text_key, bar.update)), arguments.workers)
-        total, val_tokens = write_shards(blocks, out_dir, arguments.val_tokens, arguments.shard_tokens)
+        pieces = counted(documents.read_pieces(files, arguments.text_key, bar.update, arguments.format))
+        blocks = encode(pieces, vocabulary, arguments.workers)
+        try:
+            total, val_tokens = write_shards(blocks, out_dir, arguments.val_tokens, arguments.shard_tokens)
+        except OSError as error:
+            raise Refusal(
+                f"cannot write to {out_dir}: {error.strerror}; "
+                "it needs 4 bytes a token for a while, so make room or pass another --out_dir"
+            ) from None
     print(f"{total - starts:,} tokens in {starts:,} document(s) from {len(files):,} file(s)")
     print(f"with a separator before each: {total - val_tokens - 1:,} to train and {val_tokens + 1:,} to validate")
     if others:
         print(f"left out {others:,} file(s) with other endings; see --suffixes")
-    globs = ["--train_files", str(out_dir / "train_*.bin"), "--val_files", str(out_dir / "val_*.bin")]
-    print(f"train with: {shlex.join(globs)} --val_tokens {val_tokens}")
+    folder = Path(glob.escape(str(out_dir)))
+    flags = ["--train_files", str(folder / "train_*.bin"), "--val_files", str(folder / "val_*.bin")]
+    flags += ["--val_tokens", str(val_tokens), *["--vocab_size", str(vocabulary.size)] * arguments.bytes]
+    print(f"train with: {shlex.join(flags)}")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("paths", nargs="+", type=Path, help="UTF-8 text files, JSON Lines files and folders")
-    add("--out_dir", type=Path, required=True, help="folder for val_000000.bin and train_000001.bin onwards")
+    add("paths", nargs="+", type=user_path, help="files, compressed or not, and folders; - for standard input")
+    add("--out_dir", type=user_path, required=True, help="folder for val_000000.bin and train_000001.bin onwards")
     add("--val_tokens", type=int, help="tokens to validate on (default: a twentieth, at most 10,485,760)")
     add("--shard_tokens", type=int, default=100_000_000, help="tokens in a training shard (default: %(default)s)")
-    add("--text_key", default="text", help="key of the text in JSON Lines (default: %(default)s)")
-    add("--suffixes", nargs="+", default=["txt", "md", "rst", "jsonl", "ndjson"], help="read in folders: %(default)s")
+    add("--bytes", action="store_true", help="make each byte a token, for a model with --vocab_size 256")
+    documents.add_flags(parser)
     add("--workers", type=int, default=min(16, os.cpu_count() or 1), help="threads (default: %(default)s)")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     with exit_on_refusal():
         tokenize(arguments)
 

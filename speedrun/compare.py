@@ -11,6 +11,7 @@ from pathlib import Path
 
 from speedrun import verdict
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.paths import user_path
 from speedrun.runs import Group, Run, changes, group_runs, read_runs, read_sets
 
 __all__ = ["compare", "read_runs", "report"]
@@ -117,7 +118,7 @@ def compare(
         raise Refusal("a --group holds only runs of an earlier one; give each run to one group")
     groups = [*map(Group, named, chosen), *group_runs(rest)]
     print(report(groups, target))
-    draw(groups, target, plot.expanduser())
+    draw(groups, target, user_path(plot))
     print(f"plot: {plot}")
 
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from speedrun.errors import Refusal
-from speedrun.hub import download
+from speedrun.hub import download_data
+from speedrun.paths import user_path
 from speedrun.shards import open_shard
 
 REPOSITORY = "kjj0/fineweb10B-gpt2"
@@ -44,14 +45,13 @@ def fetch(train_shards: int, folder: Path = FOLDER) -> None:
             open_shard(path)
             continue
         print(f"fetching {path} ({number} of {len(names)})", flush=True)
-        # The hub's client trusts a file that it once completed, whatever has happened to it since.
-        download(REPOSITORY, name, repo_type="dataset", local_dir=folder, force_download=path.exists())
+        download_data(REPOSITORY, path)
         open_shard(path)
 
 
 def fetch_needed(train_files: str, val_files: str, steps: int, batch_tokens: int) -> None:
     """Fetch what a run reads, if its globs name FineWeb. Any other data is left alone."""
     if is_fineweb(train_files):
-        fetch(min(shards_for(steps, batch_tokens), TRAIN_SHARDS), Path(train_files).expanduser().parent)
+        fetch(min(shards_for(steps, batch_tokens), TRAIN_SHARDS), user_path(train_files).parent)
     if is_fineweb(val_files):
-        fetch(0, Path(val_files).expanduser().parent)
+        fetch(0, user_path(val_files).parent)

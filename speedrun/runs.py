@@ -14,6 +14,7 @@ from typing import Any
 from speedrun.errors import Refusal
 from speedrun.logfile import Start, read_starts
 from speedrun.metrics import read_metrics
+from speedrun.paths import user_path
 
 STEP_LINE = re.compile(r"step:(\d+)/(\d+) .*?\btrain_time:(\d+\.?\d*)(ms|s)\b")
 VAL_LOSS = re.compile(r" val_loss:(-?(?:\d+\.?\d*|nan|inf))(?!\S)")
@@ -197,7 +198,7 @@ def _below(path: Path) -> list[Path]:
 
 def read_sets(sets: Sequence[Sequence[Path]]) -> list[list[Run]]:
     """The runs of each list of paths. Each is read once, and named by the part of its path that is its own."""
-    found = [{path: _below(Path(os.path.abspath(path.expanduser()))) for path in paths} for paths in sets]
+    found = [{path: _below(Path(os.path.abspath(user_path(path)))) for path in paths} for paths in sets]
     shared = os.path.commonpath([place.parent for paths in found for places in paths.values() for place in places])
     read: dict[Path, list[Run]] = {}
     result: list[list[Run]] = []

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from speedrun.errors import Refusal
+from speedrun.paths import user_path
 
 MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
+LLAMA_MAGIC, GPT2_IDS = 20240801, 50257
 TOKEN = np.dtype("<u2")
 BLOCK_TOKENS = 1 << 20
 
@@ -47,14 +49,22 @@ def write_shard(path: Path, tokens: np.ndarray) -> None:
     path.write_bytes(header(len(tokens)) + tokens.astype(TOKEN).tobytes())
 
 
+def _what_else(start: bytes) -> str:
+    """What a file is that does not start as a shard does, and the cure."""
+    if start[:4] == LLAMA_MAGIC.to_bytes(4, "little"):
+        return "is in llm.c's Llama format, with 32-bit ids; make GPT-2 shards of its text with data/tokenize_text.py"
+    # Text has no zero bytes, and compressed data has pairs of bytes beyond GPT-2's ids.
+    if b"\0" in start and len(start) % 2 == 0 and 0 < np.frombuffer(start, TOKEN).max() < GPT2_IDS:
+        return "is not a token shard, but looks like nanoGPT's bare tokens; docs/data.md shows how to add the header"
+    return "is not a token shard; unpack it if it is compressed, or convert text with data/tokenize_text.py"
+
+
 def open_shard(path: Path) -> Shard:
     with path.open("rb") as file:
         start = file.read(HEADER_BYTES)
     again = "download it again with data/cached_fineweb10B.py or make it again with data/tokenize_text.py"
     if not header(0)[:8].startswith(start[:8]):
-        raise Refusal(
-            f"{path} is not a token shard; unpack it if it is compressed, or convert text with data/tokenize_text.py"
-        )
+        raise Refusal(f"{path} {_what_else(start)}")
     if len(start) < HEADER_BYTES:
         raise Refusal(f"{path} is cut short inside its header; {again}")
     tokens = int.from_bytes(start[8:12], "little")
@@ -66,5 +76,8 @@ def open_shard(path: Path) -> Shard:
 
 
 def find_shards(pattern: str) -> list[Shard]:
-    """The shards that a glob matches, in name order."""
-    return [open_shard(Path(path)) for path in sorted(glob.glob(os.path.expanduser(pattern)))]
+    """The shards that a glob matches, in name order. Brackets in the name of a folder that exists are its own."""
+    path = user_path(pattern)
+    root = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
+    matches = [root / name for name in sorted(glob.glob(str(path.relative_to(root)), root_dir=root))]
+    return [open_shard(file) for file in ([path] if root == path else matches) if not file.is_dir()]

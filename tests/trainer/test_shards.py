@@ -1,14 +1,19 @@
 """Reading shards, and the refusals about them."""
 
+import hashlib
 import lzma
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from data import cached_fineweb10B
 from speedrun import batches, fineweb
-from speedrun.shards import open_shard, write_shard
+from speedrun.errors import Refusal
+from speedrun.hub import download
+from speedrun.shards import find_shards, open_shard, write_shard
 
 import toy
 
@@ -36,6 +41,22 @@ def test_the_rest_of_a_shard_is_dropped_as_in_the_recipe(tmp_path):
         assert batches.plan_batches(pattern, 10, 10, repeat=True, done=done, position=position) == plan[done:]
 
 
+def test_brackets_in_a_folders_name_are_not_a_pattern(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("books [2024]/a1", "books [2024]/a2", "books [2024]/a3", "books 2/a1"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_shard(tmp_path / name, np.arange(5))
+    for pattern, names in {
+        "~/books [2024]/a[12]": ["books [2024]/a1", "books [2024]/a2"],
+        "~/books [2024]/a3": ["books [2024]/a3"],
+        "~/books [[]2024]/a1": ["books [2024]/a1"],
+        "~/books [0-9]/*": ["books 2/a1"],
+        "~nobody here/*": [],
+        "": [],
+    }.items():
+        assert [shard.path for shard in find_shards(pattern)] == [tmp_path / name for name in names]
+
+
 def test_a_rank_gets_its_contiguous_share(tmp_path, monkeypatch):
     write_shard(tmp_path / "a", np.arange(100))
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -61,6 +82,8 @@ def test_validation_takes_the_first_tokens_across_shards(tmp_path):
         (lambda whole: whole * 2, "longer than its header says"),
         (lambda whole: b"Plain text. " * 200, "is not a token shard"),
         (lzma.compress, "unpack it"),
+        (lambda whole: whole[1024:], "nanoGPT's bare tokens"),
+        (lambda whole: np.array([20240801, 7, 150], "<i4").tobytes() + whole[12:], "llm.c's Llama format"),
         (lambda whole: whole[:-2] + b"\x40\0", "token id 64, beyond vocab_size 64"),
     ],
 )
@@ -123,3 +146,64 @@ def test_downloading(hub, tmp_path):
     fineweb.fetch_needed("mine/*.bin", "mine/*.bin", 3350, 524288)
     fineweb.fetch_needed(f"{tmp_path}/new/fineweb_train_*.bin", f"{tmp_path}/new/fineweb_val_*.bin", 191, 524288)
     assert hub.downloads == names and open_shard(tmp_path / "new" / names[2]).tokens == 5000
+
+
+@pytest.fixture
+def faulty_hub(hub, tmp_path, monkeypatch):
+    """Its `fault` is a method and a status to answer it with, "drop" or "flip". The client's pauses are skipped."""
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    toy.write_tokens(tmp_path / "made", 5000, 0, 64)
+    hub.files[FINEWEB + "fineweb_val_000000.bin"] = (tmp_path / "made").read_bytes()
+
+    class Faulty(hub.RequestHandlerClass):
+        def answer(self):
+            content, fault = hub.files.get(self.path, b""), hub.fault[1] if self.command == hub.fault[0] else None
+            self.send_response(fault if isinstance(fault, int) else 200 if content else 404)
+            content = b"refused" if isinstance(fault, int) else content
+            self.send_header("X-Repo-Commit", "1" * 40)
+            large, small = hashlib.sha256(content), hashlib.sha1(b"blob %d\0" % len(content) + content)
+            self.send_header("ETag", f'"{(large if self.path.endswith(".bin") else small).hexdigest()}"')
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write({"drop": content[:-20], "flip": content[:-1] + b"!"}.get(fault, content))
+
+        do_HEAD = do_GET = answer
+
+    hub.RequestHandlerClass = Faulty
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        *(((method, 403), "answered 403; check HF_TOKEN") for method in ("HEAD", "GET")),
+        *(((method, 429), "answered 429; wait a few minutes") for method in ("HEAD", "GET")),
+        *(((method, 500), "answered 500; wait") for method in ("HEAD", "GET")),
+        (("GET", "drop"), "check the connection"),
+        (("GET", "flip"), "does not match the hub's hash"),
+    ],
+)
+def test_a_failed_download_is_one_line_and_leaves_nothing(faulty_hub, tmp_path, monkeypatch, caplog, fault, words):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["cached_fineweb10B.py", "0", "--out_dir=~/new"])
+    faulty_hub.fault = fault
+    with pytest.raises(SystemExit, match=f"^error: cannot download fineweb_val_000000.bin.*{words}.*again$"):
+        cached_fineweb10B.main()
+    with pytest.raises(Refusal, match=words):
+        download("openai-community/gpt2", "merges.txt")
+    assert not list((tmp_path / "new").iterdir()) and not caplog.records
+
+    faulty_hub.fault = (None, None)
+    cached_fineweb10B.main()
+    assert (tmp_path / "new" / "fineweb_val_000000.bin").read_bytes() == (tmp_path / "made").read_bytes()
+    assert Path(download("openai-community/gpt2", "merges.txt")).read_bytes().endswith(b"\n")
+
+
+def test_a_failed_xet_transfer_is_one_line(hub, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(Refusal, match="CAS service error; check the connection"):
+        fineweb.fetch(0, tmp_path)
