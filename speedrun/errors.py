@@ -11,13 +11,17 @@ class Refusal(Exception):
     """Its message names what is wrong and what to do about it."""
 
 
+class Diverged(Refusal):
+    """A loss or a weight is not finite. All ranks find that together, so they can go on to another run."""
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
 def require_finite(value: float, what: str, step: int) -> None:
     if not math.isfinite(value):
-        raise Refusal(
+        raise Diverged(
             f"{what} is {value} at step {step}, so the run stops and its checkpoints stay as they are; "
             "check the data and init_from, then pass --resume true"
         )
