@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 import difflib
+import json
 import math
 import re
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -42,6 +43,11 @@ def read_settings(cls: type[T], argv: Sequence[str] | None = None) -> T:
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise Refusal(f"{name} has no default; pass --{name}")
     return cls(**values)
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The flags from which read_settings gets these values."""
+    return [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
 
 
 def _read_flags(fields: dict[str, dataclasses.Field], about: str | None, argv: Sequence[str] | None) -> dict[str, str]:
