@@ -29,7 +29,7 @@ import bitsparse
 
 # isort: off
 from speedrun import batches, checkpoints, fineweb, lean, machine, measures, memory, optimizing, progress
-from speedrun import provenance, ranks, runlog, signals, snapshot
+from speedrun import provenance, ranks, runlog, signals, snapshot, wandb_run
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, require_finite
 
@@ -500,7 +500,7 @@ def main() -> None:
     memory.configure_allocator()
     store = ranks.meet()
     with ranks.exit_on_refusal(store):
-        settings = read_settings(Settings)
+        settings = wandb_run.under_agent(read_settings(Settings))
         machine.check(settings)
         device = ranks.own_device()
         with memory.refusing_out_of_memory(asdict(settings)), ranks.joined(device, store, settings.rank_timeout):

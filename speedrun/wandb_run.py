@@ -1,10 +1,19 @@
 """Send a run's rows to wandb. Whatever goes wrong there is reported once, and training goes on."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from speedrun.errors import one_line
+
+
+def under_agent(settings: Any) -> Any:
+    """train_gpt's settings. A wandb agent gives all its runs one out_dir and waits for their curves, so see to both."""
+    if not (os.getenv("WANDB_SWEEP_ID") and (run_id := os.getenv("WANDB_RUN_ID"))):
+        return settings
+    return replace(settings, out_dir=os.path.join(settings.out_dir, run_id), wandb=settings.wandb or True)
 
 
 class WandbRun:
