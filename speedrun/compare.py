@@ -55,7 +55,9 @@ def group_table(groups: Sequence[Group], target: float) -> str:
 
 def caveats(group: Group) -> Iterator[str]:
     for run in group.runs:
-        if group.step not in run.val_loss:
+        if run.diverged:
+            yield f"{run.name} diverged after step {max(run.seconds or run.val_loss)}."
+        elif group.step not in run.val_loss:
             yield f"{run.name} is left out of its group: it has no validation after step {max(run.val_loss)}."
     if len(group.losses()) < len(group.counted):
         yield f"{group.name} repeats a seed. The repeats are averaged, and count as one run."
@@ -70,6 +72,9 @@ def judge(base: Group, other: Group) -> Iterator[str]:
         yield f"It has {'; '.join(found)}."
     if changes({name: value for name, value in recipes[0].items() if name in VALIDATION}, recipes[1]):
         yield "Its validation settings differ, so the gap may be the data's."
+    if diverged := [run.name for run in (*base.runs, *other.runs) if run.diverged]:
+        yield f"No verdict: {', '.join(diverged)} diverged."  # the runs that are left would flatter their group
+        return
     steps = base.step, other.step
     if not (base.finished and other.finished) and (shared := max({0} | {*base.val_steps} & {*other.val_steps})):
         steps = shared, shared

@@ -1,6 +1,5 @@
 """Read runs from folders and logs, and group those that differ only in seed. It needs no torch."""
 
-import hashlib
 import os
 import re
 import statistics
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from speedrun.errors import Refusal
-from speedrun.logfile import Start, read_starts
+from speedrun.logfile import DIVERGED, Start, digest, read_starts
 from speedrun.metrics import read_metrics
 from speedrun.paths import user_path
 
@@ -35,6 +34,7 @@ class Run:
     val_loss: dict[int, float] = field(default_factory=dict)  # by step
     seconds: dict[int, float] = field(default_factory=dict)
     peak_mib: float | None = None
+    diverged: bool = False
 
     def add(self, row: dict[str, Any]) -> None:
         if "val_loss" in row:
@@ -108,10 +108,6 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return statistics.mean(known) if known else None
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
 def recipe_of(settings: dict[str, Any], source: dict[str, str]) -> dict[str, Any]:
     """All but the seed that makes a run what it is: its settings, and a digest of each source file."""
     recipe = {name: value for name, value in settings.items() if name != "seed" and not BOOKKEEPING.fullmatch(name)}
@@ -157,6 +153,8 @@ def _trials(starts: list[Start]) -> list[Run]:
                 runs[-1].add({"peak_mib": peak[1] or peak[2]})
             elif not match:
                 preamble.append(line)
+        if not first:
+            runs[-1].diverged = start.said(DIVERGED) is not None
     return runs
 
 
@@ -164,7 +162,7 @@ def _from_metrics(file: Path) -> Run:
     """The numbers are exact here, and the log beside the file has the settings."""
     log = file.with_name("log.txt") if file.name == "metrics.jsonl" else file.with_suffix(".log")
     logged = (_trials(read_starts(log)) if log.is_file() else []) or [Run("")]
-    run = Run("", logged[-1].seed, logged[-1].recipe, logged[-1].steps)
+    run = Run("", logged[-1].seed, logged[-1].recipe, logged[-1].steps, diverged=logged[-1].diverged)
     for row in read_metrics(file):
         try:
             run.add(row)
