@@ -1,11 +1,12 @@
-"""Train each arm with several seeds through torchrun, so that the gap between arms stands beside the seed noise."""
+"""Train each arm with the same seeds, and give each difference in validation loss with its interval."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +14,16 @@ import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+import sweep
 import train_gpt
 from benchmarks import compiling, gpt, plot
 from benchmarks.record import Record
-from speedrun import batches, fineweb
-from speedrun.config import read_settings, setting
+from speedrun import fineweb, logfile, trials, verdict
+from speedrun.config import as_flags, read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.metrics import read_metrics
+from speedrun.trials import Trial
 
-ROOT = Path(__file__).parents[1]
+Result = tuple[plot.Row, dict[str, bytes]]  # a run's row, and its files by name
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class Settings:
     run_config: str = setting("configs/short.toml", "the trainer's config, of which each arm changes only its switches")
     train_files: str = setting("", "glob of training shards; by default run_config's")
     val_files: str = setting("", "glob of validation shards; by default run_config's")
-    arms: tuple[gpt.TrainerArm, ...] = setting(
-        ("dense", "bitsparse", "bitsparse_signpacked"), "arms to run with every seed"
-    )
+    overrides: tuple[str, ...] = setting((), "further settings of the trainer, as in [microbatch_seqs=16, steps=100]")
+    arms: tuple[gpt.TrainerArm, ...] = setting(("dense", "bitsparse", "lean_bitsparse"), "arms to run with every seed")
     first_seed_arms: tuple[gpt.TrainerArm, ...] = setting((), "further arms to run with the first seed only")
-    seeds: tuple[int, ...] = setting((0, 1), "seeds of the initial weights")
+    only: tuple[gpt.TrainerArm, ...] = setting((), "train just these arms, and keep the record's runs of the others")
+    seeds: tuple[int, ...] = setting((0, 1, 2, 3), "seeds of the initial weights")
     at_once: int = setting(1, "runs that share the GPUs; with more than 1, no times are reported", least=1)
     compile_only: bool = setting(False, "fill the compiler's cache, with little GPU memory, and train nothing")
     runs_dir: str = setting("runs/loss", "folder for the runs, checkpoints included")
@@ -43,175 +45,186 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.arms or not self.seeds:
             raise Refusal("arms and seeds must each list something")
+        if unknown := set(self.only) - {*self.arms, *self.first_seed_arms}:
+            raise Refusal(f"only names {min(unknown)}, which is not among the arms; add it to --arms")
 
 
-@dataclass
-class Run:
-    arm: str
-    seed: int
-    flags: list[str]
-    settings: train_gpt.Settings
-    shown_steps: set[int] = field(default_factory=set)
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.settings.out_dir)
-
-    @property
-    def name(self) -> str:
-        return self.folder.name
-
-    def metrics(self) -> list[plot.Row]:
-        path = self.folder / "metrics.jsonl"
-        return read_metrics(path) if path.exists() else []
+def plan(settings: Settings) -> list[Trial]:
+    given = {"config": settings.run_config, "train_files": settings.train_files, "val_files": settings.val_files}
+    flags = as_flags({name: value for name, value in given.items() if value})
+    flags += [*(f"--{each}" for each in settings.overrides), f"--out_dir={settings.runs_dir}/{{arm}}_seed{{seed}}"]
+    base = read_settings(train_gpt.Settings, flags)
+    arms = {arm: gpt.switches(arm) for arm in (*settings.arms, *settings.first_seed_arms)}
+    planned = trials.plan(base, arms, settings.seeds)
+    return [trial for trial in planned if trial.arm in settings.arms or trial.settings.seed == settings.seeds[0]]
 
 
-def plan(settings: Settings) -> list[Run]:
-    """Seed by seed. A further arm comes second, where it can train while the first run compiles."""
-    pairs = [(arm, seed) for seed in settings.seeds for arm in settings.arms]
-    pairs[1:1] = [(arm, settings.seeds[0]) for arm in settings.first_seed_arms]
-    runs = []
-    for arm, seed in dict.fromkeys(pairs):
-        values = gpt.switches(arm) | {"seed": seed, "resume": settings.resume}
-        values |= {"config": settings.run_config, "train_files": settings.train_files, "val_files": settings.val_files}
-        values["out_dir"] = str(Path(settings.runs_dir) / f"{arm}_seed{seed}")
-        flags = [f"--{name}={value}" for name, value in values.items() if value != ""]
-        runs.append(Run(arm, seed, flags, read_settings(train_gpt.Settings, flags)))
-    return runs
+def console_of(share: list[Trial]) -> Path:
+    return share[0].folder / "console.txt"
 
 
-def check(runs: list[Run]) -> None:
-    """Refuse once, here, what every run would."""
-    for run in runs:
-        if run.metrics() and not run.settings.resume:
-            raise Refusal(f"{run.folder} holds a run; pass --resume true to continue it, or another --runs_dir")
-    first = runs[0].settings
-    fineweb.fetch_needed(first.train_files, first.val_files, first.steps, first.batch_tokens)
-    batches.plan_batches(first.train_files, first.batch_tokens, first.steps, first.repeat_data)
-    batches.validation_rows(first.val_files, first.val_tokens, first.seq_len, first.vocab_size)
+def start(share: list[Trial], settings: Settings, gpus: int) -> subprocess.Popen:
+    """One sweep over some seeds of one arm, which therefore compiles once."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={gpus}"]
+    torchrun += ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    flags = as_flags(asdict(share[0].settings) | {"out_dir": f"{settings.runs_dir}/{share[0].arm}_seed{{seed}}"})
+    flags += ["--seeds", *(str(trial.settings.seed) for trial in share)]
+    share[0].folder.mkdir(parents=True, exist_ok=True)
+    with console_of(share).open("wb") as console:
+        return subprocess.Popen([*torchrun, sweep.__file__, *flags], stdout=console, stderr=console)
 
 
-def compile_jobs(runs: list[Run]) -> dict[str, partial[None]]:
-    gpus = max(1, torch.cuda.device_count())
-    compiled = [run for run in runs if run.settings.compile and not run.settings.lean]
-    return {run.arm: partial(gpt.compile_trainer, run.settings, run.settings.microbatch_rows(gpus)) for run in compiled}
+def row_of(trial: Trial) -> plot.Row:
+    return {"kind": "run", "arm": trial.arm, "seed": trial.settings.seed}
 
 
-def start(run: Run) -> subprocess.Popen:
-    run.folder.mkdir(parents=True, exist_ok=True)
-    with (run.folder / "console.txt").open("wb") as console:
-        return subprocess.Popen([sys.executable, ROOT / "launch.py", *run.flags], stdout=console, stderr=console)
-
-
-def summary(run: Run, timed: bool) -> plot.Row:
-    metrics = run.metrics()
-    steps = [row for row in metrics if "train_loss" in row]
-    curve = [row for row in metrics if "val_loss" in row]
-    row = {"arm": run.arm, "seed": run.seed, "steps": curve[-1]["step"], "val_loss": curve[-1]["val_loss"]}
-    row |= {"nonzero": curve[-1]["nonzero"], "peak_mib": max(step["peak_mib"] for step in steps)}
+def result_of(trial: Trial, timed: bool) -> Result:
+    metrics = trial.rows()
+    steps, curve = ([row for row in metrics if kind in row] for kind in ("train_loss", "val_loss"))
+    log, sources = logfile.without_source(trial.folder / "log.txt")
+    files = {name: text.encode() for name, text in {f"{trial.folder.name}.log": log, **sources}.items()}
+    files[f"{trial.folder.name}.jsonl"] = (trial.folder / "metrics.jsonl").read_bytes()
+    row = row_of(trial) | {"files": list(files)}
+    if trial.outcome() == "diverged":
+        return row | {"error": "Diverged"}, files
+    row |= {"steps": curve[-1]["step"], "val_loss": curve[-1]["val_loss"], "nonzero": curve[-1]["nonzero"]}
+    row["peak_mib"] = max(step["peak_mib"] for step in steps)
     if timed:
         row["ms"] = statistics.median(step["step_ms"] for step in steps)
-    if "arena_miss_share" in steps[0]:
-        misses = [step["arena_miss_share"] for step in steps]
+    if misses := [step["arena_miss_share"] for step in steps if "arena_miss_share" in step]:
         row |= {"steps_with_misses": sum(map(bool, misses)), "arena_miss_share_by_step": [round(m, 4) for m in misses]}
-    return row | {"curve": [{key: point[key] for key in ("step", "val_loss", "nonzero_by_layer")} for point in curve]}
+    row["curve"] = [{key: point[key] for key in ("step", "val_loss", "nonzero_by_layer")} for point in curve]
+    return row, files
 
 
-def finish(run: Run, code: int, settings: Settings, record: Record) -> bool:
-    """Record a run that has ended. Returns whether it gave a result, as running out of memory does."""
-    console = (run.folder / "console.txt").read_text(encoding="utf-8", errors="replace")
-    if code == 0:
-        record.add(summary(run, timed=settings.at_once == 1 and not settings.resume))
-    elif "error: out of GPU memory" in console:
-        record.add({"arm": run.arm, "seed": run.seed, "out_of_memory": True})
-    else:
-        record.say(f"{run.name} failed with exit code {code}")
-        print(*console.splitlines()[-20:], sep="\n", file=sys.stderr, flush=True)
-        return False
-    for source, suffix in (("log.txt", "log"), ("metrics.jsonl", "jsonl")):
-        if (run.folder / source).exists():
-            record.write(f"{run.name}.{suffix}", (run.folder / source).read_bytes())
-    return True
-
-
-def train_all(runs: list[Run], settings: Settings, record: Record) -> None:
-    waiting, failed = list(runs), []
-    running: list[tuple[Run, subprocess.Popen]] = []
-    first = {run.arm for run in runs[: settings.at_once]}
-    jobs = compile_jobs([run for run in runs if run.arm not in first]) if settings.at_once > 1 else {}
-    with compiling.started(jobs, len(jobs)) as compilers:
-        try:
-            while waiting or running:
-                compiler = compilers.get(waiting[0].arm) if waiting else None
-                if waiting and len(running) < settings.at_once and (compiler is None or compiler.done()):
-                    record.say(f"starting {waiting[0].name}")
-                    running.append((waiting[0], start(waiting.pop(0))))
-                time.sleep(0.25)
-                for run, process in list(running):
-                    for row in run.metrics():
-                        if "val_loss" in row and row["step"] not in run.shown_steps:
-                            run.shown_steps.add(row["step"])
-                            record.say(f"{run.name} step:{row['step']} val_loss:{row['val_loss']:.5f}")
-                    if process.poll() is not None:
-                        running.remove((run, process))
-                        if not finish(run, process.returncode, settings, record):
-                            failed.append(run)
-        finally:
-            for _, process in running:
-                process.terminate()
-            for _, process in running:
-                process.wait()
+def train(planned: list[Trial], settings: Settings, gpus: int) -> Iterator[Result]:
+    """Each result as its run ends. With fewer arms than at_once, an arm's seeds are shared out."""
+    arms = list(dict.fromkeys(trial.arm for trial in planned))
+    parts, timed = max(1, settings.at_once // len(arms)), settings.at_once == 1 and not settings.resume
+    shares = ([trial for trial in planned if trial.arm == arm][part::parts] for arm in arms for part in range(parts))
+    waiting, unrecorded, failed = list(filter(None, shares)), list(planned), []
+    running: dict[subprocess.Popen, list[Trial]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < settings.at_once:
+                share = waiting.pop(0)
+                running[start(share, settings, gpus)] = share
+                print(f"training {share[0].arm}; its output goes to {console_of(share)}", flush=True)
+            time.sleep(0.5)
+            for process, share in list(running.items()):
+                code = process.poll()
+                while (left := [trial for trial in share if trial in unrecorded]) and left[0].outcome():
+                    unrecorded.remove(left[0])
+                    yield result_of(left[0], timed)
+                if code is not None:
+                    del running[process]
+                    console = console_of(share).read_text(encoding="utf-8", errors="replace")
+                    if left and "error: out of GPU memory" in console:
+                        yield row_of(left[0]) | {"out_of_memory": True}, {}
+                    elif left:
+                        print(*console.splitlines()[-60:], sep="\n", file=sys.stderr, flush=True)
+                        failed.append(console_of(share))
+    finally:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
     if failed:
-        raise Refusal(f"{len(failed)} run(s) failed; see {failed[0].folder / 'console.txt'}, then pass --resume true")
+        raise Refusal(f"{len(failed)} sweep(s) failed; see {failed[0]}, then pass --resume true")
+
+
+def earlier_results(others: list[Trial], folder: Path) -> list[Result]:
+    """What the record in a folder holds of these trials, with the command that measured it."""
+    if not (others and (folder / "results.json").exists()):
+        return []
+    old, wanted = plot.read_results(folder), {(trial.arm, trial.settings.seed) for trial in others}
+    origin = {"measured_by": {key: old[key] for key in ("gpu", "torch", "triton", "commit", "command")}}
+    rows = [row for row in plot.select(old["rows"], kind="run") if (row["arm"], row["seed"]) in wanted]
+    return [(origin | row, {name: (folder / name).read_bytes() for name in row.get("files", ())}) for row in rows]
+
+
+def differences(runs: list[plot.Row], arms: Sequence[str]) -> Iterator[plot.Row]:
+    """Each arm against each one before it."""
+    losses = {arm: {run["seed"]: run.get("val_loss") for run in plot.select(runs, arm=arm)} for arm in arms}
+    whole = [arm for arm in losses if losses[arm] and None not in losses[arm].values()]
+    for base, other in itertools.combinations(whole, 2):
+        if seeds := sorted(losses[base].keys() & losses[other].keys()):
+            gap = verdict.paired_difference(*([losses[arm][seed] for seed in seeds] for arm in (base, other)))
+            row = {"kind": "difference", "arm": other, "against": base, "pairs": gap.pairs, "mean": gap.mean}
+            yield row | ({"low": gap.low, "high": gap.high} if gap.pairs > 1 else {})
 
 
 def draw(results: plot.Results) -> Figure:
     figure, (curves, gaps, layers, misses) = plot.panels(results, "Validation loss by arm and seed", 2, 2)
-    runs = [row for row in results["rows"] if "curve" in row]
     order = [*results["settings"]["arms"], *results["settings"]["first_seed_arms"]]
-    runs.sort(key=lambda run: (order.index(run["arm"]), run["seed"]))
-    if not runs:
-        return figure
-    base = {point["step"]: point["val_loss"] for point in runs[0]["curve"]}
-    for run in runs:
-        looks = plot.style(run["arm"])
-        if run["arm"].startswith("lean_"):
-            looks["color"] = "#333333"
-        looks |= {"linestyle": "-" if run["seed"] == runs[0]["seed"] else "--", "linewidth": 1}
-        steps, losses = zip(*((point["step"], point["val_loss"]) for point in run["curve"][1:]), strict=True)
-        curves.plot(steps, losses, label=f"{run['arm']}, seed {run['seed']}: {run['val_loss']:.4f}", **looks)
-        gaps.plot(steps, [loss - base[step] for step, loss in zip(steps, losses, strict=True)], **looks)
-        if shares := run.get("arena_miss_share_by_step"):
-            misses.plot(range(1, len(shares) + 1), shares, markevery=[], **looks)
-    by_layer = list(zip(*(point["nonzero_by_layer"] for point in runs[0]["curve"]), strict=True))
-    for layer, shares in enumerate(by_layer):
-        layers.plot(list(base), shares, color=colormaps["viridis"](layer / len(by_layer)), label=str(layer))
-    first = f"{runs[0]['arm']}, seed {runs[0]['seed']}"
+    runs = sorted((row for row in results["rows"] if "curve" in row), key=lambda r: (order.index(r["arm"]), r["seed"]))
+    for number, (arm, own) in enumerate(plot.grouped(runs).items()):
+        label = f"{arm}: {statistics.mean(run['val_loss'] for run in own):.4f} (n = {len(own)})"
+        for run in own:
+            looks = {"color": f"C{number}", "linewidth": 1, "label": label if run is own[0] else None}
+            curves.plot(*zip(*((at["step"], at["val_loss"]) for at in run["curve"][1:]), strict=True), **looks)
+            if shares := run.get("arena_miss_share_by_step"):
+                misses.plot(range(1, len(shares) + 1), shares, **looks)
+    pairs = plot.select(results["rows"], kind="difference")
+    for place, row in enumerate(pairs):
+        gaps.errorbar(row["mean"], -place, xerr=row.get("high", row["mean"]) - row["mean"], fmt="ko", capsize=4)
+    gaps.axvline(0, color="gray", linewidth=0.8)
+    gaps.set_yticks([-place for place in range(len(pairs))], [f"{row['arm']}\n− {row['against']}" for row in pairs])
+    gaps.set(title="Last loss, paired by seed, with 95% intervals", ymargin=0.3)
+    gaps.locator_params("x", nbins=5)
+    if runs:
+        by_layer = list(zip(*(at["nonzero_by_layer"] for at in runs[0]["curve"]), strict=True))
+        for layer, shares in enumerate(by_layer):
+            color = colormaps["viridis"](layer / len(by_layer))
+            layers.plot([at["step"] for at in runs[0]["curve"]], shares, color=color, label=str(layer))
+        layers.set(title=f"Nonzero share by layer: {runs[0]['arm']}, seed {runs[0]['seed']}", ylim=(0, 0.7))
+        curves.legend(fontsize=8)
+        layers.legend(fontsize=7, ncols=6, loc="upper right")
     curves.set(title="Validation loss")
-    gaps.set(title=f"Difference from {first}")
-    layers.set(title=f"Nonzero share by layer: {first}", ylim=(0, 0.7))
     misses.set(title="Share of tiles that missed the arena")
-    curves.legend(fontsize=8)
-    layers.legend(fontsize=7, ncols=6, loc="upper right")
-    for axes in (curves, gaps, layers, misses):
+    for axes in (curves, layers, misses):
         axes.set_xlabel("step")
         axes.grid(alpha=0.3)
     return figure
 
 
+def measure(settings: Settings, argv: Sequence[str] | None) -> None:
+    everything, gpus = plan(settings), max(1, torch.cuda.device_count())
+    planned = [trial for trial in everything if trial.arm in (settings.only or [trial.arm])]
+    if settings.compile_only:
+        compiled = {
+            trial.arm: trial.settings for trial in planned if trial.settings.compile and not trial.settings.lean
+        }
+        jobs = {arm: partial(gpt.compile_trainer, run, run.microbatch_rows(gpus)) for arm, run in compiled.items()}
+        compiling.ahead(jobs, compiling.Settings(compile_only=True))
+        return
+    for trial in planned:
+        if trial.begun() and not settings.resume:
+            raise Refusal(f"{trial.folder} holds a run; pass --resume true to continue it, or another --runs_dir")
+        trial.outcome()  # refuses a run with other settings
+    first = planned[0].settings
+    fineweb.fetch_needed(first.train_files, first.val_files, first.steps, first.batch_tokens)
+    sweep.check(planned, gpus)
+    kept = earlier_results([trial for trial in everything if trial not in planned], Path(settings.out_dir))
+    with Record("loss", settings, draw, argv) as record:
+        if settings.at_once > 1:
+            record.note("The runs shared the GPU, so the times in their logs and metrics mean nothing.")
+        if kept:
+            record.note("Runs with measured_by come from an earlier command, which that field names.")
+        for result in train(planned, settings, gpus):
+            for row, files in [*kept, result]:  # the old record is whole until there is something new
+                record.claim(*(name for name in files if name not in record.results["files"]))
+                record.add(row)
+                for name, content in files.items():
+                    record.write(name, content)
+            kept = []
+        for row in list(differences(record.rows, [*settings.arms, *settings.first_seed_arms])):
+            record.add(row)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_refusal():
-        settings = read_settings(Settings, argv)
-        runs = plan(settings)
-        if settings.compile_only:
-            compiling.ahead(compile_jobs(runs), compiling.Settings(compile_only=True))
-            return
-        with Record("loss", settings, draw, argv) as record:
-            record.claim(*(f"{run.name}.{suffix}" for run in runs for suffix in ("log", "jsonl")))
-            check(runs)
-            if settings.at_once > 1:
-                record.note("The runs shared the GPU, so the times in their logs and metrics mean nothing.")
-            train_all(runs, settings, record)
+        measure(read_settings(Settings, argv), argv)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,9 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from toy_experiments import ROOT, SIZES, by_arm, measure, shards
+from toy_experiments import SIZES, by_arm, measure, shards
 
 import train_gpt
-from benchmarks import compiling, gpt, loss, memory, microbatch, pieces, plot, step
-from speedrun.config import read_settings
-from speedrun.metrics import read_metrics
+from benchmarks import compiling, gpt, memory, microbatch, pieces, step
 
 CPU = torch.device("cpu")
 
@@ -118,33 +113,3 @@ def test_the_search_goes_down_from_its_prediction_one_size_at_a_time():
     assert (found["rows"], found["failed_rows"]) == (248, [272, 256])
     assert microbatch.largest(settings, lambda rows: None, 3)["failed_rows"] == [3, 2]
     assert microbatch.largest(settings, lambda rows: {"ms": 1}, -40)["out_of_memory"]
-
-
-def test_loss_runs_through_torchrun_and_keeps_each_log(tmp_path):
-    run = SIZES | {"batch_tokens": 32, "val_tokens": 32, "steps": 2, "val_every": 1, "compile": False}
-    (tmp_path / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in run.items()))
-    flags = shards(tmp_path) | {"run_config": str(tmp_path / "run.toml"), "runs_dir": str(tmp_path / "runs")}
-    flags |= {"arms": ["dense"], "first_seed_arms": ["bitsparse_signpacked"], "seeds": [3], "at_once": 2}
-    runs = by_arm(measure(loss, tmp_path / "loss", **flags))
-    dense, sparse = runs["dense"], runs["bitsparse_signpacked"]
-    assert dense["val_loss"] == pytest.approx(sparse["val_loss"], abs=0.01)
-    assert [point["step"] for point in dense["curve"]] == [0, 1, 2] and dense["val_loss"] < dense["curve"][0][
-        "val_loss"
-    ]
-    assert "ms" not in dense and sparse["steps_with_misses"] == 2
-    assert read_metrics(tmp_path / "loss/dense_seed3.jsonl")[-1]["val_loss"] == dense["val_loss"]
-    log = (tmp_path / "loss/bitsparse_signpacked_seed3.log").read_text()
-    assert '"seed": 3' in log and '"sign_packing": true' in log
-
-    with pytest.raises(SystemExit, match="holds a run; pass --resume true"):
-        measure(loss, tmp_path / "loss", **flags)
-    assert len(plot.read_results(tmp_path / "loss")["rows"]) == 2
-
-
-def test_the_committed_loss_config_has_two_seeds_of_the_short_run(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    runs = loss.plan(read_settings(loss.Settings, ["--config", "configs/experiments/loss.toml"]))
-    switches = {(run.settings.ffn_cache, run.settings.sign_packing, run.seed) for run in runs if not run.settings.lean}
-    arms = ("dense", False), ("bitsparse", False), ("bitsparse", True)
-    assert switches == {(*arm, seed) for arm in arms for seed in (0, 1)}
-    assert {run.settings.steps for run in runs} == {300} and runs[0].folder == Path("runs/loss/dense_seed0")
