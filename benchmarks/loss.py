@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
 from matplotlib import colormaps
@@ -31,7 +32,7 @@ class Settings:
     run_config: str = setting("configs/short.toml", "the trainer's config, of which each arm changes only its switches")
     train_files: str = setting("", "glob of training shards; by default run_config's")
     val_files: str = setting("", "glob of validation shards; by default run_config's")
-    overrides: tuple[str, ...] = setting((), "further settings of the trainer, as in [microbatch_seqs=16, steps=100]")
+    overrides: tuple[str, ...] = setting((), "settings of the trainer, as in [steps=100, dense.microbatch_seqs=16]")
     arms: tuple[gpt.TrainerArm, ...] = setting(("dense", "bitsparse", "lean_bitsparse"), "arms to run with every seed")
     first_seed_arms: tuple[gpt.TrainerArm, ...] = setting((), "further arms to run with the first seed only")
     only: tuple[gpt.TrainerArm, ...] = setting((), "train just these arms, and keep the record's runs of the others")
@@ -52,9 +53,17 @@ class Settings:
 def plan(settings: Settings) -> list[Trial]:
     given = {"config": settings.run_config, "train_files": settings.train_files, "val_files": settings.val_files}
     flags = as_flags({name: value for name, value in given.items() if value})
-    flags += [*(f"--{each}" for each in settings.overrides), f"--out_dir={settings.runs_dir}/{{arm}}_seed{{seed}}"]
-    base = read_settings(train_gpt.Settings, flags)
-    arms = {arm: gpt.switches(arm) for arm in (*settings.arms, *settings.first_seed_arms)}
+    arms: dict[str, dict[str, Any]] = {arm: gpt.switches(arm) for arm in (*settings.arms, *settings.first_seed_arms)}
+    for override in settings.overrides:
+        name, _, value = override.partition("=")
+        arm, _, name = name.rpartition(".")
+        if not arm:
+            flags.append(f"--{override}")
+        elif arm in get_args(gpt.TrainerArm):
+            arms.get(arm, {})[name] = value  # the config may name an arm that --arms has left out
+        else:
+            raise Refusal(f"overrides has {override}, but {arm} is no arm; write SETTING=VALUE or ARM.SETTING=VALUE")
+    base = read_settings(train_gpt.Settings, [*flags, f"--out_dir={settings.runs_dir}/{{arm}}_seed{{seed}}"])
     planned = trials.plan(base, arms, settings.seeds)
     return [trial for trial in planned if trial.arm in settings.arms or trial.settings.seed == settings.seeds[0]]
 

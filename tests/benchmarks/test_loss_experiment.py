@@ -9,6 +9,7 @@ import train_gpt
 from benchmarks import loss, plot
 from speedrun import compare, logfile
 from speedrun.config import read_settings
+from speedrun.errors import Refusal
 
 
 def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):
@@ -67,5 +68,8 @@ def test_the_committed_config_has_dense_bitsparse_and_the_default_on_four_seeds(
         (*arm, seed) for seed in range(4) for arm in arms
     ]
     assert {each.settings.steps for each in planned} == {300} and planned[0].folder == Path("runs/loss/dense_seed0")
+    assert [each.settings.microbatch_seqs for each in planned[:3]] == [default.microbatch_seqs] * 2 + [16]
+    with pytest.raises(Refusal, match="lean is no arm"):
+        loss.plan(read_settings(loss.Settings, [*flags, "--overrides", "[lean.steps=3]"]))
     further = loss.plan(read_settings(loss.Settings, [*flags, "--first_seed_arms", "[checkpoint]"]))
     assert [each.folder.name for each in further if each not in planned] == ["checkpoint_seed0"]
