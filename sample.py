@@ -6,33 +6,27 @@ python sample.py runs/short --prompt "It was a dark and stormy night"
 import argparse
 import codecs
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 
 import train_gpt
 from speedrun import checkpoints
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.tokenizer import gpt2_encoding
+from speedrun.tokenizer import Vocabulary, vocabulary_for
 from train_gpt import GPT, Settings
 
 
-class Vocabulary(NamedTuple):
-    encode: Callable[[str], list[int]]
-    decode: Callable[[list[int]], bytes]
-    size: int  # ids from here on only pad the model's matrices
-    separator: int  # precedes every document
-
-
-def vocabulary_for(vocab_size: int) -> Vocabulary:
-    """A model with 256 ids reads bytes, as the demo's does. Any other reads GPT-2 tokens."""
-    if vocab_size == 256:
-        return Vocabulary(lambda text: list(text.encode(errors="surrogateescape")), bytes, 256, 0)
-    encoding = gpt2_encoding()
-    if vocab_size < encoding.n_vocab:
-        raise Refusal(f"the model has {vocab_size} ids, so it reads neither bytes nor GPT-2 tokens; use one that does")
-    return Vocabulary(encoding.encode_ordinary, encoding.decode_bytes, encoding.n_vocab, encoding.eot_token)
+def load_model(source: str) -> tuple[GPT, Settings]:
+    """A trained model in eval mode, as plain code and on a GPU if there is one, with the settings of its run."""
+    weights, trained_with = checkpoints.read_weights(source, train_gpt.__file__)
+    chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
+    chosen |= checkpoints.model_sizes(weights)
+    chosen |= {"ffn_cache": "dense", "lean": False, "compile": False}
+    settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
+    model = GPT(settings, arena=None)
+    checkpoints.load_weights(model, weights, source)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), settings
 
 
 @torch.no_grad()
@@ -53,15 +47,8 @@ def sample(options: argparse.Namespace) -> None:
     for name in ("tokens", "temperature", "top_k", "seed"):
         if not 0 <= getattr(options, name) < (math.inf if name == "temperature" else 2**63):
             raise Refusal(f"--{name} is {getattr(options, name)}; give a number from 0 up")
-    weights, trained_with = checkpoints.read_weights(options.checkpoint, train_gpt.__file__)
-    chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
-    chosen |= checkpoints.model_sizes(weights)
-    chosen |= {"ffn_cache": "dense", "lean": False, "compile": False}
-    settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
-    vocabulary = vocabulary_for(settings.vocab_size)
-    model = GPT(settings, arena=None)
-    checkpoints.load_weights(model, weights, options.checkpoint)
-    model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    model, settings = load_model(options.checkpoint)
+    vocabulary: Vocabulary = vocabulary_for(settings.vocab_size)
 
     prompt = vocabulary.encode(options.prompt)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may span tokens

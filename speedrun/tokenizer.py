@@ -28,6 +28,13 @@ class Vocabulary(NamedTuple):
             ids += [self.separator] * piece.starts_document + self.encode(piece.text)
         return np.array(ids, TOKEN)
 
+    def count_bytes(self, counts: np.ndarray) -> int | None:
+        """The size of a text, from how often it has each id. None if one of them is not of this vocabulary."""
+        if counts[self.size :].any():
+            return None
+        used = (token for token in counts.nonzero()[0].tolist() if token != self.separator)
+        return sum(int(counts[token]) * len(self.decode([token])) for token in used)
+
 
 BYTES = Vocabulary(lambda text: list(text.encode(errors="replace")), bytes, 256, 0)
 
@@ -49,7 +56,7 @@ def gpt2() -> Vocabulary:
 
 def vocabulary_for(vocab_size: int) -> Vocabulary:
     """A model with 256 ids reads bytes. Any other reads GPT-2 tokens."""
-    vocabulary = BYTES if vocab_size == BYTES.size else gpt2()
+    vocabulary = BYTES if vocab_size <= BYTES.size else gpt2()
     if vocab_size < vocabulary.size:
         raise Refusal(f"the model has {vocab_size} ids, so it reads neither bytes nor GPT-2 tokens; use one that does")
     return vocabulary
