@@ -61,7 +61,10 @@ def digest(text: str) -> str:
 
 
 def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if script := FILE_HEADER.match(text):  # after a full disk, the next start's listing goes on from half a line
+        text = re.sub(rf"^([^\n#]+)(?={re.escape(script[0])})", "\\1\n", text, flags=re.MULTILINE)
+    return text
 
 
 def _cut(text: str) -> tuple[str, str]:

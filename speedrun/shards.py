@@ -59,6 +59,14 @@ def _what_else(start: bytes) -> str:
     return "is not a token shard; unpack it if it is compressed, or convert text with data/tokenize_text.py"
 
 
+def is_shard(path: Path) -> bool:
+    """By its first bytes. A pipe is left unread."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(4), "little") in (MAGIC, LLAMA_MAGIC)
+
+
 def open_shard(path: Path) -> Shard:
     with path.open("rb") as file:
         start = file.read(HEADER_BYTES)
