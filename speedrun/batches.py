@@ -1,8 +1,9 @@
 """From shards to the rows that each rank trains and validates on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, cycle, islice
+from dataclasses import dataclass
+from itertools import chain, cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,31 @@ class Batch(NamedTuple):
         return {"shard": self.shard.path.name, "shard_tokens": self.shard.tokens, "offset": self.offset + batch_tokens}
 
 
+Stretch = tuple[Shard, range]  # the offsets of consecutive batches
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The batches of a run's remaining steps, made as they are asked for: `first`, and then `again` over and over."""
+
+    steps: int
+    first: list[Stretch]
+    again: list[Stretch]
+
+    def __iter__(self) -> Iterator[Batch]:
+        stretches = chain(self.first, cycle(self.again))
+        batches = (Batch(shard, offset) for shard, offsets in stretches for offset in offsets)
+        return (batch for _, batch in zip(range(self.steps), batches, strict=False))
+
+    def shards(self) -> list[Shard]:
+        used, missing = [], self.steps
+        for shard, offsets in self.first + self.again:
+            if missing > 0:
+                used.append(shard)
+            missing -= len(offsets)
+        return list(dict.fromkeys(used))
+
+
 def plan_batches(
     train_files: str,
     batch_tokens: int,
@@ -32,25 +58,25 @@ def plan_batches(
     repeat: bool = False,
     done: int = 0,
     position: dict | None = None,
-) -> list[Batch]:
+) -> Plan:
     """The batches of the steps after `done`, from a checkpoint's position on. Refuses if they are too few."""
     shards = find_shards(train_files)
 
-    def batches_of(shard: Shard, start: int = 0) -> Iterator[Batch]:
+    def stretches(some: list[Shard], start: int = 0) -> list[Stretch]:
         # The recipe drops the rest of a shard once position + batch + 1 reaches its length.
-        return (Batch(shard, offset) for offset in range(start, shard.tokens - batch_tokens - 1, batch_tokens))
+        found = ((shard, range(start, shard.tokens - batch_tokens - 1, batch_tokens)) for shard in some)
+        return [(shard, offsets) for shard, offsets in found if offsets]
 
-    batches: Iterator[Batch] = chain.from_iterable(map(batches_of, shards))
+    first = stretches(shards)
     if position and shards:
         index = _index_of(position, shards, train_files)
-        batches = chain(batches_of(shards[index], position["offset"]), *map(batches_of, shards[index + 1 :]))
-    if repeat:
-        batches = chain(batches, cycle(chain.from_iterable(map(batches_of, shards))))
-    plan = list(islice(batches, steps - done))
-    if len(plan) == steps - done:
+        first = stretches([shards[index]], position["offset"]) + stretches(shards[index + 1 :])
+    plan = Plan(steps - done, first, stretches(shards) if repeat else [])
+    enough_for = done + sum(len(offsets) for _, offsets in first)
+    if plan.again or enough_for >= steps:
         return plan
 
-    enough_for, needed = done + len(plan), fineweb.shards_for(steps, batch_tokens)
+    needed = fineweb.shards_for(steps, batch_tokens)
     cause = f"train_files {train_files} matches no file"
     cure = "point it at shards; python data/tokenize_text.py makes them from your text"
     if shards:
@@ -71,10 +97,9 @@ def _index_of(position: dict, shards: list[Shard], train_files: str) -> int:
     )
 
 
-def check_ids(plan: list[Batch], vocab_size: int) -> None:
+def check_ids(plan: Plan, vocab_size: int) -> None:
     """Read through the shards that the run will use. The ranks of a node share the work."""
-    shards = list(dict.fromkeys(batch.shard for batch in plan))
-    for shard in shards[ranks.local_rank() :: ranks.local_count()]:
+    for shard in plan.shards()[ranks.local_rank() :: ranks.local_count()]:
         shard.check_ids(vocab_size)
 
 
@@ -83,7 +108,7 @@ def as_rows(tokens: np.ndarray, seq_len: int) -> Tensor:
     return torch.from_numpy(np.stack([tokens[:-1], tokens[1:]], dtype=np.int64)).view(2, -1, seq_len)
 
 
-def load_batches(plan: list[Batch], batch_tokens: int, seq_len: int, device: torch.device) -> Iterator[Tensor]:
+def load_batches(plan: Iterable[Batch], batch_tokens: int, seq_len: int, device: torch.device) -> Iterator[Tensor]:
     """This rank's contiguous share of each batch. A thread reads the next one while the current one trains."""
     share, rank = batch_tokens // ranks.count(), ranks.rank()
 

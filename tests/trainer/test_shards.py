@@ -34,11 +34,12 @@ def test_the_rest_of_a_shard_is_dropped_as_in_the_recipe(tmp_path):
     for name, size in {"b": 21, "a": 22, "c": 5, "d": 12}.items():
         write_shard(tmp_path / name, np.arange(size))
     pattern, once = f"{tmp_path}/*", [("a", 0), ("a", 10), ("b", 0), ("d", 0)]
-    plan = batches.plan_batches(pattern, 10, 10, repeat=True)
+    plan = list(batches.plan_batches(pattern, 10, 10, repeat=True))
     assert where(plan) == (once * 3)[:10]
     for done in range(1, 11):
         position = plan[done - 1].position_after(10)
-        assert batches.plan_batches(pattern, 10, 10, repeat=True, done=done, position=position) == plan[done:]
+        rest = batches.plan_batches(pattern, 10, 10, repeat=True, done=done, position=position)
+        assert list(rest) == plan[done:] and set(rest.shards()) == {batch.shard for batch in plan[done:]}
 
 
 def test_brackets_in_a_folders_name_are_not_a_pattern(tmp_path, monkeypatch):
