@@ -1,10 +1,16 @@
 """Failures that are the user's to fix: one line with the cause and the cure, and no traceback."""
 
+import errno
 import math
+import os
+import shutil
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Refusal(Exception):
@@ -28,11 +34,46 @@ def require_finite(value: float, what: str, step: int) -> None:
 
 
 @contextmanager
-def exit_on_refusal() -> Iterator[None]:
-    """Wrap a command's work in this. Any other exception is a bug and keeps its traceback."""
+def writing(path: str | Path) -> Iterator[None]:
+    """For a run's files. The error of a failed write does not say which file it was."""
     try:
         yield
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {one_line(error)}")
+    except OSError as error:
+        cure = "make room on that disk and pass --resume true, or " if error.errno in NO_ROOM else ""
+        raise Refusal(f"cannot write {path}: {error.strerror}; {cure}pass another --out_dir") from None
+
+
+def explain(error: Exception) -> str | None:
+    """The line for a failure that is the user's to fix, or None for a bug."""
+    if isinstance(error, Refusal):
+        return one_line(error)
+    # The compilers wrap what they meet while filling their caches, and keep only its text.
+    for reason in map(os.strerror, NO_ROOM):
+        if reason in str(error):
+            return (
+                f"cannot write to {getattr(error, 'filename', None) or _fullest_folder()}: {reason}; make room on that "
+                "disk, or if compiled code fills it, point TMPDIR and TRITON_CACHE_DIR at another"
+            )
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return "out of main memory; lower microbatch_seqs, or use a smaller model"
+    return one_line(error) if isinstance(error, OSError) else None
+
+
+def _fullest_folder() -> str:
+    """Of those that libraries write to."""
+    folders = [os.getenv(name, "") for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
+    folders += [os.getenv("TMPDIR", "/tmp"), os.path.expanduser("~"), os.getcwd()]
+    return min(filter(os.path.isdir, folders), key=lambda folder: shutil.disk_usage(folder).free)
+
+
+@contextmanager
+def exit_on_refusal() -> Iterator[None]:
+    """Wrap a command's work in this. An exception that `explain` has no line for keeps its traceback."""
+    try:
+        yield
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if problem := explain(error):
+            sys.exit(f"error: {problem}")
+        raise

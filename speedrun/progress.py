@@ -2,9 +2,10 @@
 
 import hashlib
 import random
+import re
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch.optim import Optimizer
 from speedrun import checkpoints, optimizing, ranks, snapshot
 from speedrun.errors import Refusal, require_finite
 from speedrun.optimizer_state import OptimizerState
+from speedrun.paths import user_path
 
 FIXED_ON_RESUME = ("vocab_size", "num_layers", "model_dim", "seq_len", "batch_tokens")
 
@@ -32,21 +34,58 @@ class Progress:
     source: dict[str, str] = field(default_factory=dict)  # see snapshot.digests
 
 
+def has_rows(out_dir: Path) -> bool:
+    metrics = out_dir / "metrics.jsonl"
+    return metrics.exists() and metrics.stat().st_size > 0
+
+
+def claim(out_dir: Path, resume: bool, step: int) -> None:
+    """For whoever has just locked out_dir. Another run may have written to it since `starting_point` looked."""
+    if not _resumes(out_dir, resume):
+        _require_unused(out_dir)
+    for at, path in checkpoints.listed(out_dir).items():
+        if at > step:
+            with suppress(checkpoints.Damaged):
+                checkpoints.load(path)
+                raise Refusal(f"another run saved {path} while this one was starting; start again to go on from there")
+    ranks.remember(f"writing to {out_dir}")
+
+
+def _resumes(out_dir: Path, resume: bool) -> bool:
+    """Ranks that torchrun has restarted go on with the run of their own job, and with no other."""
+    return resume or ranks.remembered(f"writing to {out_dir}")
+
+
+def _require_unused(out_dir: Path) -> None:
+    # A run that failed before its first row left only a log, which the next one appends to.
+    if checkpoints.listed(out_dir) or has_rows(out_dir):
+        raise Refusal(f"out_dir {out_dir} holds a run; pass --resume true to continue it, or another --out_dir")
+
+
+def _require_never_saved(out_dir: Path, as_written: str) -> None:
+    """Starting again is for a job killed before its first save, not for one whose checkpoints are elsewhere."""
+    log = out_dir / "log.txt"
+    if has_rows(out_dir) and log.is_file() and re.search(rb"\nsaved .*checkpoint_\d+\.pt\r?\n", log.read_bytes()):
+        raise Refusal(
+            f"out_dir {out_dir} holds a run whose checkpoints are gone; put one back, or pass another --out_dir"
+        )
+    if checkpoints.listed(Path(as_written)):  # the first release took ~ for a folder's name
+        raise Refusal(f"the run is in a folder named ~; pass --out_dir ./{as_written}, or move it to {out_dir}")
+
+
 def starting_point(
     settings: Any, source: snapshot.Source | None = None
 ) -> tuple[Progress, checkpoints.Checkpoint | None, list[str]]:
     """Where a run with train_gpt's settings starts, the checkpoint if it resumes, and what the log should say."""
-    out_dir = Path(settings.out_dir)
+    out_dir = user_path(settings.out_dir)
     fresh = Progress(seed=settings.seed, source=snapshot.digests(source or {}))
-    if not settings.resume:
-        # A run that failed before its first row left only a log, which the next one appends to.
-        metrics = out_dir / "metrics.jsonl"
-        if checkpoints.listed(out_dir) or (metrics.exists() and metrics.stat().st_size):
-            raise Refusal(f"out_dir {out_dir} holds a run; pass --resume true to continue it, or another --out_dir")
+    if not _resumes(out_dir, settings.resume):
+        _require_unused(out_dir)
         return fresh, None, []
 
     saved, damaged = checkpoints.newest(out_dir)
     if saved is None:
+        _require_never_saved(out_dir, settings.out_dir)
         return fresh, None, [f"no checkpoint in {out_dir}: starting from step 0"]
     checkpoints.require_same({name: saved["settings"][name] for name in FIXED_ON_RESUME}, settings, out_dir)
     if saved["step"] > settings.steps:
@@ -123,7 +162,7 @@ class State:
         path = None
         if ranks.rank() == 0:
             state["model"] = {name: value.cpu() for name, value in self._model.state_dict().items()}
-            path = checkpoints.save(Path(self._settings.out_dir), state, self._settings.keep_checkpoints)
+            path = checkpoints.save(user_path(self._settings.out_dir), state, self._settings.keep_checkpoints)
         ranks.gather([0], self._device)  # torchrun would end rank 0 if another rank left while it writes
         return path
 

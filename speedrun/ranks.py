@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,79 +23,122 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import Tensor
 
+from speedrun import errors, rendezvous, watchdog
 from speedrun.errors import Refusal, one_line
 from speedrun.tensors import on_cpu
 
+BACKSTOP_SECONDS = 30  # the process group's own timeout names nobody, so it comes this long after the watchdog's
+
+_job: tuple[dist.Store, int] | None = None  # while joined: the job's store, and the number of this start
+
 
 def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    return int(os.environ.get("RANK") or 0)
 
 
 def count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return int(os.environ.get("LOCAL_RANK") or 0)
 
 
 def local_count() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def meet() -> dist.Store:
-    """The store that torchrun's ranks share, or a private one for a plain process."""
-    return next(dist.rendezvous("env://"))[0] if "RANK" in os.environ else dist.HashStore()
+    """The job's store. Without one the ranks cannot agree on who reports a failure, so here each exits by itself."""
+    with errors.exit_on_refusal():
+        return rendezvous.connect()
 
 
 def own_device() -> torch.device:
-    return torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if (started := max(local_count(), local_rank() + 1)) > (gpus := torch.cuda.device_count()):
+        raise Refusal(f"{started} ranks were started on a node with {gpus} GPU(s); pass --nproc_per_node={gpus}")
+    return torch.device("cuda", local_rank())
 
 
 @contextmanager
 def joined(device: torch.device, store: dist.Store | None = None, timeout: int = 600) -> Iterator[None]:
-    """Be in the process group."""
-    store = meet() if store is None else store
-    group: dict[str, Any] = {"store": store, "rank": rank(), "world_size": count(), "timeout": timedelta(0, timeout)}
-    if device.type == "cuda":
-        device = torch.device("cuda", local_rank() if device.index is None else device.index)
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device, **group)
-    else:
-        dist.init_process_group("gloo", **group)
+    """Be in the process group. If a rank keeps the others waiting for `timeout` seconds, they name it and exit."""
+    global _job
+    job = meet() if store is None else store
+    start = rendezvous.next_start(job, rank(), count(), timeout)
+    fresh = dist.PrefixStore(f"start {start}", job)
+    group: dict[str, Any] = {"store": fresh, "rank": rank(), "world_size": count()}
+    group["timeout"] = timedelta(seconds=timeout + BACKSTOP_SECONDS)
     try:
-        yield
+        _job = job, start
+        with watchdog.watching(fresh, rank(), count(), timeout, lambda line: _exit(job.clone(), f"error: {line}", 1)):
+            if device.type == "cuda":
+                device = torch.device("cuda", local_rank() if device.index is None else device.index)
+                torch.cuda.set_device(device)
+                dist.init_process_group("nccl", device_id=device, **group)
+            else:
+                dist.init_process_group("gloo", **group)
+            yield
     except BaseException:
-        if count() == 1:  # with more, shutting down may wait for collectives that will never finish
+        if count() == 1 and dist.is_initialized():  # with more, it may wait for collectives that will never finish
             dist.destroy_process_group()
         raise
+    finally:
+        _job = None
     dist.destroy_process_group()
+
+
+def remember(fact: str) -> None:
+    """Leave word for the ranks that torchrun starts in place of these."""
+    if _job:
+        _job[0].compare_set(f"fact/{fact}", "", str(_job[1]))
+
+
+def remembered(fact: str) -> bool:
+    """Whether the ranks of an earlier start of this job left that word."""
+    if not _job:
+        return False
+    store, start = _job
+    return store.check([f"fact/{fact}"]) and int(store.get(f"fact/{fact}")) < start
 
 
 @contextmanager
 def exit_on_refusal(store: dist.Store) -> Iterator[None]:
-    """End with one line from the first rank to fail, whether the others fail too, carry on or wait for it."""
+    """End with one line from a node's first rank to fail, whether the others fail too, carry on or wait for it."""
     try:
         yield
         return
-    except (Refusal, OSError) as error:
-        message, code = f"error: {one_line(error)}", 1
     except KeyboardInterrupt:
         message, code = "interrupted before the first step", 128 + signal.SIGINT
-    except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):  # gloo's errors have no class of their own
+    except Exception as error:
+        if not (problem := errors.explain(error) or _explain_lost_rank(error)):
             raise
-        message, code = f"error: lost another rank ({one_line(error)}); start again with --resume true", 1
+        message, code = f"error: {problem}", 1
+    _exit(store, message, code)
+
+
+def _explain_lost_rank(error: Exception) -> str | None:
+    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)  # its errors have no class of their own
+    if from_gloo or isinstance(error, dist.DistError):
+        return f"lost another rank ({one_line(error)}); start again with --resume true"
+    return None
+
+
+def _exit(store: dist.Store, message: str, code: int) -> NoReturn:
+    failure = f"failure/node of rank {rank() - local_rank()}/restart {os.getenv('TORCHELASTIC_RESTART_COUNT')}"
     try:
-        first = store.add("failures", 1) == 1
+        first = store.add(failure, 1) == 1
     except dist.DistError:  # the store went with its node
         first = local_rank() == 0
     if first:
-        print(message, file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(message, file=sys.stderr, flush=True)
     with suppress(dist.DistError):  # torchrun ends every rank once one has left, so none leaves before the line is out
         if first:
-            store.set("reported", "")
-        store.wait(["reported"], timedelta(seconds=10))
+            store.set(f"{failure}/reported", "")
+        store.wait([f"{failure}/reported"], timedelta(seconds=10))
     if count() > 1:
         os._exit(code)  # a normal exit may wait for collectives in flight
     sys.exit(code)

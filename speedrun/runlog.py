@@ -1,15 +1,18 @@
 """What a run reports: the console, log.txt, metrics.jsonl and wandb. Only rank 0 writes."""
 
 import fcntl
+import itertools
 import json
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
-from speedrun import checkpoints, provenance, ranks
-from speedrun.errors import Refusal
+from speedrun import checkpoints, progress, provenance, ranks
+from speedrun.errors import Refusal, writing
 from speedrun.metrics import read_metrics
+from speedrun.paths import user_path
 from speedrun.progress import Progress
 from speedrun.snapshot import Source
 from speedrun.wandb_run import WandbRun
@@ -19,8 +22,24 @@ def _format_of(name: str) -> str:
     return ".3f" if "share" in name else ".1f" if name.endswith(("_ms", "_mib", "_per_s")) else ".4g"
 
 
+@contextmanager
+def _appending(path: Path) -> Iterator[TextIO]:
+    with writing(path):
+        file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # it could only repeat the failure of the last line
+            file.close()
+
+
+def _write(file: TextIO, line: str) -> None:
+    with writing(file.name):
+        file.write(f"{line}\n")
+
+
 class RunLog:
-    """Opens out_dir for a run from `start` on, and drops the rows that it is about to write again."""
+    """Locks and opens out_dir for a run from `start` on."""
 
     def __init__(self, settings: dict[str, Any], start: Progress, source: Source) -> None:
         self._settings, self._writes = settings, ranks.rank() == 0
@@ -29,44 +48,39 @@ class RunLog:
         self._files = ExitStack()
         if not self._writes:
             return
-        out_dir = Path(settings["out_dir"])
-        out_dir.mkdir(parents=True, exist_ok=True)
-        self._log = self._files.enter_context((out_dir / "log.txt").open("a", encoding="utf-8", buffering=1))
-        try:
-            fcntl.lockf(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise Refusal(f"another run is writing to {out_dir}; stop it, or pass another --out_dir") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-
-        path = out_dir / "metrics.jsonl"
-        rows = read_metrics(path) if path.exists() else []
-        # A step's checkpoint comes after its training row and before its validation.
-        rows = [row for row in rows if row["step"] + ("val_loss" in row) <= start.step]
-        for row in rows:
-            if "val_loss" in row:
-                self._last_validation = (row["step"], row["train_time_s"])
-        with checkpoints.replacing(path) as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
-        self._metrics = self._files.enter_context(path.open("a", encoding="utf-8", buffering=1))
-        self.say(provenance.listing(source), console=False)
-        self._wandb = WandbRun(settings, start.wandb_id, out_dir.resolve().name, self.say)
+        out_dir = user_path(settings["out_dir"])
+        with ExitStack() as files:
+            with writing(out_dir):
+                out_dir.mkdir(parents=True, exist_ok=True)
+            self._log = files.enter_context(_appending(out_dir / "log.txt"))
+            try:
+                fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Refusal(f"another run is writing to {out_dir}; stop it, or pass another --out_dir") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            progress.claim(out_dir, settings["resume"], start.step)
+            self.say(provenance.listing(source), console=False)
+            self._rewind(out_dir / "metrics.jsonl", start.step)
+            self._metrics = files.enter_context(_appending(out_dir / "metrics.jsonl"))
+            expanded = settings | {"out_dir": os.path.expanduser(settings["out_dir"])}
+            self._wandb = WandbRun(expanded, start.wandb_id, out_dir.resolve().name, self.say)
+            self._files = files.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._writes:
-            self._wandb.finish(failed=error is not None)
-        self._files.close()
+        with self._files:
+            if self._writes:
+                self._wandb.finish(failed=error is not None)
 
     def say(self, text: str, console: bool = True) -> None:
         if self._writes:
-            print(text, file=self._log)
+            _write(self._log, text)
             if console:
-                with suppress(
-                    OSError
-                ):  # Ctrl-C also ends a `tee` that we write to, and there is still the saving to do
+                # Ctrl-C also ends a `tee` that we write to, and there is still the saving to do.
+                with suppress(OSError):
                     print(text, flush=True)
 
     def training(self, step: int, loss: float, seconds: float, usage: dict[str, float]) -> None:
@@ -88,7 +102,22 @@ class RunLog:
     def sync(self) -> None:
         """Make the rows so far as durable as the checkpoint that follows them."""
         if self._writes:
-            os.fsync(self._metrics.fileno())
+            with writing(self._metrics.name):
+                os.fsync(self._metrics.fileno())
+
+    def _rewind(self, path: Path, step: int) -> None:
+        """Drop the rows that the run will compute again. With no checkpoint that is all, so they are set aside."""
+        if progress.has_rows(path.parent) and not checkpoints.listed(path.parent):
+            names = (path.with_name(f"metrics_before_restart_{number}.jsonl") for number in itertools.count(1))
+            self.say(f"the earlier rows are now in {path.rename(next(name for name in names if not name.exists()))}")
+        rows = read_metrics(path) if path.exists() else []
+        # A step's checkpoint comes after its training row and before its validation.
+        rows = [row for row in rows if row["step"] + ("val_loss" in row) <= step]
+        for row in rows:
+            if "val_loss" in row:
+                self._last_validation = (row["step"], row["train_time_s"])
+        with writing(path), checkpoints.replacing(path) as file:
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
 
     def _times(self, step: int, seconds: float) -> str:
         """As in the speedrun's logs, step_avg covers the steps since the previous validation."""
@@ -99,5 +128,5 @@ class RunLog:
 
     def _record(self, row: dict[str, Any]) -> None:
         if self._writes:
-            self._metrics.write(f"{json.dumps(row)}\n")
+            _write(self._metrics, json.dumps(row))
             self._wandb.log(row)

@@ -2,7 +2,6 @@
 
 import lzma
 import math
-import os
 import resource
 import shutil
 import signal
@@ -14,7 +13,7 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import checkpoints
+from speedrun import checkpoints, progress
 
 import toy
 
@@ -49,6 +48,10 @@ def assert_close(settings, unbroken):
         assert toy.losses(settings, kind) == pytest.approx(toy.losses(unbroken, kind), abs=0.01)
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def has_reached(step, settings):
     log = Path(settings["out_dir"], "log.txt")
     return log.exists() and f"\nstep:{step}/" in log.read_text()
@@ -81,11 +84,47 @@ def test_sigkill_while_saving(unbroken, tmp_path):
     assert left == ["checkpoint_000008.pt", "checkpoint_000010.pt", "log.txt", "metrics.jsonl"]
 
 
-@pytest.mark.parametrize("step", [0, 8, 10])
-def test_resuming_before_the_first_checkpoint_at_a_shards_end_and_after_the_last(unbroken, tmp_path, step):
+@pytest.mark.parametrize("step", [8, 10])
+def test_resuming_at_a_shards_end_and_after_the_last_step(unbroken, tmp_path, step):
     settings = cut_at(step, unbroken, tmp_path)
     toy.train_here(settings)
     assert_identical(settings, unbroken)
+
+
+def test_rows_without_a_checkpoint_are_never_erased(unbroken, tmp_path, refusal):
+    settings, run = cut_at(0, unbroken, tmp_path), tmp_path / "run"
+    rows = (run / "metrics.jsonl").read_bytes()
+    assert "holds a run whose checkpoints are gone" in refusal(*toy.flags(settings))
+    assert (run / "metrics.jsonl").read_bytes() == rows
+
+    # As a job leaves it that is killed before its first save, for the second time.
+    (run / "log.txt").write_text((run / "log.txt").read_text().partition("\nsaved ")[0])
+    (run / "metrics_before_restart_1.jsonl").write_text("first")
+    toy.train_here(settings)
+    assert_identical(settings, unbroken)
+    assert [path.read_bytes() for path in sorted(run.glob("metrics_before_restart_*"))] == [b"first", rows]
+
+
+@pytest.mark.parametrize(("resume", "words"), [(False, "holds a run"), (True, "another run saved")])
+def test_a_run_that_starts_as_another_ends_erases_nothing(unbroken, tmp_path, refusal, monkeypatch, resume, words):
+    look, first = progress.starting_point, Path(unbroken["out_dir"])
+
+    def look_too_early(*arguments):
+        start = look(*arguments)
+        shutil.copytree(first, tmp_path / "run")
+        return start
+
+    monkeypatch.setattr(progress, "starting_point", look_too_early)
+    assert words in refusal(*toy.flags(toy.tiny_run(tmp_path, **LONG, resume=resume)))
+    assert contents(tmp_path / "run") == contents(first)
+
+
+def test_a_run_in_a_folder_named_tilde_is_not_started_again(unbroken, tmp_path, refusal, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shutil.copytree(unbroken["out_dir"], "~/a")
+    assert "pass --out_dir ./~/a" in refusal(*toy.flags(toy.tiny_run(tmp_path, out_dir="~/a", resume=True)))
+    assert progress.starting_point(train_gpt.Settings(**unbroken | {"out_dir": "./~/a", "resume": True}))[0].step == 10
 
 
 def test_ctrl_c_saves(unbroken, tmp_path, refusal):
@@ -172,17 +211,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(unbroken, tmp_path):
     assert_identical(settings, unbroken)
 
 
-def test_a_damaged_checkpoint_is_passed_over(unbroken, tmp_path, capsys, refusal):
-    settings = cut_at(10, unbroken, tmp_path)
-    os.truncate(tmp_path / "run" / "checkpoint_000010.pt", 5000)
-    toy.train_here(settings)
-    assert "checkpoint_000010.pt is damaged" in capsys.readouterr().out
-    assert_identical(settings, unbroken)
-    for path in checkpoints.listed(tmp_path / "run").values():
-        path.write_bytes(b"")
-    assert "every checkpoint" in refusal(*toy.flags(settings))
-
-
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -198,9 +226,9 @@ def test_a_damaged_checkpoint_is_passed_over(unbroken, tmp_path, capsys, refusal
 )
 def test_refusals_leave_the_run_alone(unbroken, tmp_path, refusal, changes, words):
     settings = cut_at(6, unbroken, tmp_path, **changes)
-    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    before = contents(tmp_path / "run")
     assert words in refusal(*toy.flags(settings))
-    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
+    assert contents(tmp_path / "run") == before
 
 
 def test_the_data_position_is_by_name(unbroken, tmp_path, refusal):

@@ -1,0 +1,104 @@
+"""One job under torchrun --max-restarts, in which every start but the last meets a fault."""
+
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from speedrun import progress, ranks, rendezvous, watchdog
+from speedrun.errors import Refusal
+
+import toy
+
+FAULTS = ["killed before saving", *["killed"] * 9, "frozen", "stuck"]
+STEPS, TIMEOUT = len(FAULTS), 4
+
+
+def run_torchrun():
+    """It forks its ranks, so that they need not import torch each time, and they take turns to fail as they save."""
+    import torch._dynamo
+    import torch.distributed.run
+
+    save = progress.State.save
+
+    def save_and_fail(state):
+        start = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        fault = FAULTS[start] if start < len(FAULTS) and ranks.rank() != start % 2 else ""
+        path = save(state) if start else ranks.gather([0], toy.CPU)
+        if fault == "stuck":
+            time.sleep(300)
+        elif fault:
+            os.kill(os.getpid(), signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
+        return path
+
+    progress.State.save = save_and_fail
+    torch.distributed.run.main()
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("restarts")
+    settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT)
+    options = [*toy.on_ranks(2)[3:], f"--max-restarts={len(FAULTS)}", "--run-path", "--start-method=fork"]
+    env = toy.environment(PYTHONPATH=str(toy.ROOT))
+    process = toy.start_training(settings, [sys.executable, __file__, *options], env=env)
+    deadline, errors = threading.Timer(240, process.terminate), []
+    deadline.start()
+    for line in process.stderr:
+        errors.append(line)
+        if "kept the others waiting" in line:  # torchrun gives a frozen rank 30 seconds before it does this
+            for rank in psutil.Process(process.pid).children():
+                if rank.status() == psutil.STATUS_STOPPED:
+                    rank.kill()
+    deadline.cancel()
+    result = toy.finish(process)
+    assert result.returncode == 0, "".join(errors)
+    return settings, result.stdout, "".join(errors)
+
+
+def test_every_restart_resumes(job, tmp_path):
+    settings, out, _ = job
+    assert out.count("starting from step 0") == 1
+    assert re.findall(r"resuming after step (\d+)", out) == [str(step) for step in range(1, STEPS)]
+    unbroken = settings | {"out_dir": str(tmp_path), "save_every": 0}
+    toy.train_here(unbroken)
+    for kind in ("train_loss", "val_loss"):
+        assert toy.losses(settings, kind) == pytest.approx(toy.losses(unbroken, kind), abs=0.01)
+
+
+def test_a_frozen_or_stuck_rank_is_named_once(job):
+    named = re.findall(rf"error: (.*) on {re.escape(socket.gethostname())} kept the others waiting for 4 s", job[2])
+    assert named == ["rank 1", "rank 0"]
+
+
+def test_ranks_that_come_before_rank_0_pass_over_the_starts_of_the_dead():
+    store = dist.HashStore()
+    with pytest.raises(Refusal, match="ranks 1, 2 did not join within 0.05 s"):
+        rendezvous.next_start(store, 0, 3, timeout=0.05)
+    with ThreadPoolExecutor(2) as pool:
+        for start in (2, 3):
+            early = [pool.submit(rendezvous.next_start, store, rank, 3, 60) for rank in (1, 2)]
+            time.sleep(0.05)
+            assert [rendezvous.next_start(store, 0, 3, 60), *(rank.result() for rank in early)] == [start] * 3
+    with pytest.raises(Refusal, match="rank 0 did not join"):
+        rendezvous.next_start(store, 1, 3, timeout=0.05)
+
+
+def test_the_watchdog_sees_collectives(device):
+    with ranks.joined(torch.device(device)):
+        before = watchdog.collectives_started()
+        ranks.gather([0], torch.device(device))
+        assert watchdog.collectives_started() == before + 1
+
+
+if __name__ == "__main__":
+    run_torchrun()
