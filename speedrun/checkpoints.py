@@ -1,9 +1,9 @@
 """Checkpoints: one file each, written atomically, the same for any number of ranks. See docs/checkpoints.md."""
 
 import os
-import pickle
 import re
 import sys
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,15 +12,16 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 
-from speedrun import snapshot
+from speedrun import ranks, snapshot
 from speedrun.errors import Refusal
+from speedrun.paths import user_path
 
 FORMAT = 1
 Checkpoint = dict[str, Any]
 
 
 class Damaged(Refusal):
-    """A file that torch.load cannot read."""
+    """A file that fails its checksums, or that torch.load cannot read."""
 
 
 def listed(folder: Path) -> dict[int, Path]:
@@ -67,18 +68,27 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> Path:
     return path
 
 
+def _passes_checksums(path: Path) -> bool:
+    """torch.save writes a zip archive with a CRC-32 for each member, which torch.load does not look at."""
+    with zipfile.ZipFile(path) as archive:
+        has_none = not any(member.CRC for member in archive.infolist())  # see torch.serialization.set_crc32_options
+        return has_none or archive.testzip() is None
+
+
 def load(path: Path) -> dict[str, Any]:
-    """A checkpoint or a state dict, mapped on the CPU."""
+    """A checkpoint or a state dict, checked and mapped on the CPU."""
     if not path.is_file():
         raise Refusal(f"{path} does not exist; give a checkpoint, a state dict or a run's folder")
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        content = _passes_checksums(path) and torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except PermissionError:
         raise
-    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+    except Exception:  # damage can make an archive or a pickle raise anything
         content = None
     if not isinstance(content, dict):
-        raise Damaged(f"{path} is damaged, or is not a checkpoint or a state dict; use another file")
+        siblings = listed(path.parent).values()
+        cure = f"give {path.parent} for its newest whole one" if path in siblings and len(siblings) > 1 else None
+        raise Damaged(f"{path} is damaged, or is not a checkpoint or a state dict; {cure or 'use another file'}")
     if content.get("format", FORMAT) != FORMAT:
         raise Refusal(f"{path} has format {content['format']}, and this version reads {FORMAT}; update the trainer")
     return content
@@ -93,7 +103,8 @@ def newest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
         except Damaged:
             damaged.append(path)
     if damaged:
-        raise Refusal(f"every checkpoint in {folder} is damaged; restore one, or start again in another out_dir")
+        names = ", ".join(path.name for path in damaged)
+        raise Refusal(f"every checkpoint in {folder} is damaged ({names}); restore one, or use another folder")
     return None, []
 
 
@@ -102,10 +113,12 @@ def read_weights(source: str | Path, script: str | None = None) -> tuple[dict[st
 
     Given the script that will run them, it warns if they were trained by other code.
     """
-    path = Path(source).expanduser()
-    content = newest(path)[0] if path.is_dir() else load(path)
+    path = user_path(source)
+    content, damaged = newest(path) if path.is_dir() else (load(path), [])
     if content is None:
         raise Refusal(f"{path} holds no checkpoint; give the out_dir of a run that has saved one")
+    for file in damaged if ranks.rank() == 0 else []:
+        print(f"warning: {file} is damaged, so the weights are those of step {content['step']}", file=sys.stderr)
     if script and "source" in content:
         if files := snapshot.differences(content["source"], snapshot.digests(snapshot.read(script))):
             print(
