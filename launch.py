@@ -1,4 +1,4 @@
-"""What ./run.sh does with a training config: fetch the FineWeb shards it needs, then start torchrun on every GPU."""
+"""What ./run.sh does with a training config: check the machine, fetch FineWeb, start torchrun on every GPU."""
 
 import logging
 import signal
@@ -10,7 +10,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import train_gpt
-from speedrun import fineweb, progress
+from speedrun import fineweb, machine, progress
 from speedrun.config import read_settings
 from speedrun.errors import Refusal, exit_on_refusal
 
@@ -19,9 +19,12 @@ def torchrun(rank_count: int, flags: list[str]) -> int:
     """The exit code. A rank has said what went wrong, so torchrun's own report and traceback are left out."""
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
+    options = [f"--nproc_per_node={rank_count}"]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun would undo
+        options.append("--signals_to_handle=SIGTERM,SIGINT,SIGQUIT")
     meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]  # on any free port
     try:
-        torch.distributed.run.main([f"--nproc_per_node={rank_count}", *meeting, train_gpt.__file__, *flags])
+        torch.distributed.run.main([*options, *meeting, "--", train_gpt.__file__, *flags])
     except SignalException as received:
         return 128 + received.sigval
     except ChildFailedError as error:
@@ -36,7 +39,8 @@ def main() -> None:
     with exit_on_refusal():
         settings = read_settings(train_gpt.Settings)
         rank_count = max(1, torch.cuda.device_count())
-        settings.microbatch_rows(rank_count)  # these two refuse before a long download, not after it
+        machine.check(settings, rank_count)  # these three refuse before a long download, not after it
+        settings.microbatch_rows(rank_count)
         progress.starting_point(settings)
         fineweb.fetch_needed(settings.train_files, settings.val_files, settings.steps, settings.batch_tokens)
         sys.exit(torchrun(rank_count, sys.argv[1:]))

@@ -9,12 +9,10 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-import jsonargparse
-
 from speedrun.errors import Refusal
+from speedrun.paths import user_path
 
 T = TypeVar("T")
 
@@ -80,7 +78,7 @@ def _read_flags(fields: dict[str, dataclasses.Field], about: str | None, argv: S
 
 def _read_toml(path: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}; give --config a TOML file") from None
     except UnicodeDecodeError:
@@ -93,6 +91,8 @@ def _convert(field: dataclasses.Field, hint: Any, value: Any, origin: str) -> An
     problem = f"{field.name} is {value!r} in {origin}; it must be"
     if hint is str and isinstance(value, str):
         return value  # never parsed, so that "{x}" or "null" stays text
+    import jsonargparse  # here, so that a program that makes its settings itself can do without it
+
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=hint)
     try:

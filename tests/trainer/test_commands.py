@@ -1,14 +1,18 @@
 """run.sh, the demo and the launcher."""
 
+import shlex
 import shutil
+import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 import train_gpt
-from speedrun import compare, demo
+from speedrun import checkpoints, compare, demo
 from speedrun.config import read_settings
 
 import toy
@@ -53,6 +57,38 @@ def test_the_launcher_fetches_then_trains_and_adds_no_traceback(hub, tmp_path):
     refused = launch(val_tokens=800, resume=True)
     (line,) = refused.stderr.splitlines()
     assert refused.returncode == 1 and "too few for val_tokens 800" in line
+
+
+def test_an_endless_run_under_nohup_outlives_a_hang_up(tmp_path):
+    """Its paths are as a shell leaves them in quotes."""
+    clone, books = tmp_path / "clone", tmp_path / "home" / "books [2024]"
+    for folder in (clone / ".venv" / "bin", books):
+        folder.mkdir(parents=True)
+    for name in ("run.sh", "launch.py", "train_gpt.py", "speedrun", "bitsparse"):
+        (clone / name).symlink_to(toy.ROOT / name)
+    for name in ("a.toml", "requirements.txt", ".venv/requirements.txt"):
+        (clone / name).touch()
+    (clone / ".venv/bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    (clone / ".venv/bin/python").chmod(0o755)
+    settings = toy.tiny_run(books, steps=10**9, repeat_data=True) | toy.files("~/books [2024]")
+    options = {"cwd": clone, "stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
+    env = toy.environment(HOME=str(books.parent))
+    process = toy.start("nohup", "./run.sh", "a.toml", *toy.flags(settings), env=env, **options)
+
+    def rows():
+        metrics = books / "run" / "metrics.jsonl"
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    try:
+        toy.wait_for(rows, process)
+        for member in (launcher := psutil.Process(process.pid), *launcher.children()):
+            member.send_signal(signal.SIGHUP)
+        later = rows() + 20
+        toy.wait_for(lambda: rows() > later, process)
+    finally:
+        process.terminate()
+    assert toy.finish(process).returncode == 128 + signal.SIGTERM
+    assert checkpoints.listed(books / "run") and not (clone / "~").exists()
 
 
 def test_run_sh_installs_once_and_starts_the_right_program(tmp_path):
