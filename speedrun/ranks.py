@@ -71,9 +71,13 @@ def joined(device: torch.device, store: dist.Store | None = None, timeout: int =
     fresh = dist.PrefixStore(f"start {start}", job)
     group: dict[str, Any] = {"store": fresh, "rank": rank(), "world_size": count()}
     group["timeout"] = timedelta(seconds=timeout + BACKSTOP_SECONDS)
+
+    def give_up(line: str) -> None:
+        _exit(job.clone(), f"error: {line}", 1)  # type: ignore[attr-defined]
+
     try:
         _job = job, start
-        with watchdog.watching(fresh, rank(), count(), timeout, lambda line: _exit(job.clone(), f"error: {line}", 1)):
+        with watchdog.watching(fresh, rank(), count(), timeout, give_up):
             if device.type == "cuda":
                 device = torch.device("cuda", local_rank() if device.index is None else device.index)
                 torch.cuda.set_device(device)

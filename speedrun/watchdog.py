@@ -24,7 +24,8 @@ def watching(store: dist.Store, rank: int, count: int, timeout: float, fail: Cal
         return
     done = threading.Event()
     # A connection serves one request at a time, and the main thread's may be waiting for a key.
-    thread = threading.Thread(target=_watch, args=(store.clone(), rank, count, timeout, fail, done), daemon=True)
+    own_connection = store.clone()  # type: ignore[attr-defined]
+    thread = threading.Thread(target=_watch, args=(own_connection, rank, count, timeout, fail, done), daemon=True)
     thread.start()
     try:
         yield
@@ -35,7 +36,8 @@ def watching(store: dist.Store, rank: int, count: int, timeout: float, fail: Cal
 
 def collectives_started() -> int:
     """It counts those of an edited optimizer too."""
-    return dist.group.WORLD._get_sequence_number_for_group() if dist.group.WORLD else 0
+    group = dist.group.WORLD
+    return group._get_sequence_number_for_group() if group else 0  # type: ignore[attr-defined]
 
 
 def _watch(
