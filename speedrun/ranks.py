@@ -29,6 +29,7 @@ from speedrun.tensors import on_cpu
 
 BACKSTOP_SECONDS = 30  # the process group's own timeout names nobody, so it comes this long after the watchdog's
 
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # newer torch warns of this name
 _job: tuple[dist.Store, int] | None = None  # while joined: the job's store, and the number of this start
 
 
@@ -152,7 +153,7 @@ def gather(values: Iterable[float], device: torch.device) -> Tensor:
     """A few numbers from every rank, as [ranks, values] float64 on the CPU. Waits for the device."""
     mine = torch.tensor(list(values), dtype=torch.float64, device=device)
     everyone = mine.new_empty(count() * len(mine))
-    dist.all_gather_into_tensor(everyone, mine)
+    _all_gather(everyone, mine)
     return everyone.view(count(), -1).cpu()
 
 
@@ -161,7 +162,7 @@ def gather_stack(mine: Tensor, total: int) -> Tensor:
     padded = mine.new_empty(-(-total // count()), *mine.shape[1:])
     padded[: len(mine)] = mine
     everyone = padded.new_empty(count() * len(padded), *padded.shape[1:])
-    dist.all_gather_into_tensor(everyone, padded)
+    _all_gather(everyone, padded)
     return everyone[:total]
 
 
