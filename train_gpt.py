@@ -17,26 +17,26 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, cast
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
-from torch.utils.checkpoint import checkpoint
 
 import bitsparse
 
 # isort: off
-from speedrun import batches, checkpoints, fineweb, lean, machine, measures, memory, optimizing, progress
-from speedrun import provenance, ranks, runlog, signals, snapshot, wandb_run
+from speedrun import batches, checkpoints, fineweb, fitting, machine, measures, memory, optimizing, progress
+from speedrun import provenance, ranks, report, runlog, signals, snapshot, wandb_run
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, require_finite
+from speedrun.runner import Runner
 
 HEAD_DIM = 128
 ATTENTION_SCALE = 0.12
 SOFTCAP = 15.0
-NORM_EPSILON = lean.EPSILON  # that of float32, 1.19e-7
+NORM_EPSILON = torch.finfo(torch.float32).eps
 
 # ---------------------------------------------------------------------------------------------------------- settings
 
@@ -53,7 +53,7 @@ class Settings:
     seq_len: int = setting(1024, "tokens in a row", least=1)
 
     batch_tokens: int = setting(524288, "tokens in a step, over all ranks", least=1)
-    microbatch_seqs: int = setting(64, "most rows in one forward and backward pass", least=1)
+    microbatch_seqs: int = setting(0, "most rows in one pass; 0 for the most that fit, up to 64", least=0)
     steps: int = setting(3350, "optimizer steps; the learning rates reach 0 at the end", least=1)
     seed: int = setting(0, "seed of the initial weights, and of anything random in a step", least=0, most=2**63 - 1)
 
@@ -76,8 +76,10 @@ class Settings:
     ffn_cache: Literal["dense", "bitsparse", "checkpoint"] = setting("bitsparse", "dense, bitsparse or checkpoint")
     arena_density: float = setting(0.25, "arena size, as a share of one dense hidden tensor a layer", least=0, most=1)
     sign_packing: bool = setting(False, "store BitSparse values in 15 bits")
-    lean: bool = setting(True, "chunked loss head; norms and rotary recomputed in backward")
-    compile: bool = setting(True, "torch.compile the model, or with lean its dense or checkpointed MLP")
+    lean: bool = setting(True, "let kernels that keep less stand in for the pieces of the model that they compute")
+    attention_cache: Literal["keep", "recompute"] = setting("keep", "keep q, k and v, or with lean recompute them")
+    compile: bool = setting(True, "torch.compile the model, or with lean whatever no kernel stands in for")
+    replay: bool = setting(True, "replay small passes as CUDA graphs")
     memory_cap_gb: float = setting(0.0, "GiB that PyTorch may take on each GPU; 0 for all", least=0)
 
     init_from: str = setting("", "state dict, checkpoint or run folder with the initial weights")
@@ -98,6 +100,8 @@ class Settings:
             if (value := getattr(self, name)) % unit:
                 nearest = max(1, value // unit) * unit
                 raise Refusal(f"{name} {value} is not a multiple of {what}, {unit}; try --{name} {nearest}")
+        if self.attention_cache == "recompute" and not self.lean:
+            raise Refusal("attention_cache = recompute needs lean; pass --lean true")
 
     def microbatch_rows(self, world_size: int) -> int:
         """The most rows, up to microbatch_seqs, that divide a rank's share: every pass then has one shape."""
@@ -108,7 +112,7 @@ class Settings:
                 f"use a rank count that divides {rows}, or make batch_tokens a multiple of {world_size * self.seq_len}"
             )
         rows //= world_size
-        return max(size for size in range(1, min(rows, self.microbatch_seqs) + 1) if rows % size == 0)
+        return max(size for size in range(1, min(rows, self.microbatch_seqs or 64) + 1) if rows % size == 0)
 
     def validates_at(self, step: int) -> bool:
         late = self.val_every_late if self.val_every and 10 * step >= 9 * self.steps else 0
@@ -179,51 +183,24 @@ class Attention(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=ATTENTION_SCALE)
         return self.proj(y.transpose(1, 2).flatten(2))
 
-    def lean_forward(self, x: Tensor) -> lean.Pending:
-        weight = torch.cat([self.q.weight, self.k.weight, self.v.weight])
-        bias = torch.cat([self.q.bias, self.k.bias, self.v.bias])
-        y = lean.attention(x, weight, bias, self.rotary.angular_freq, ATTENTION_SCALE)
-        return F.linear(y, self.proj.weight.type_as(y)), self.proj.bias
-
-
-def dense_ffn(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor, b_down: Tensor | None) -> Tensor:
-    return F.linear(F.linear(x, w_up, b_up).relu().square(), w_down, b_down)
-
-
-def checkpointed_ffn(x: Tensor, *parameters: Tensor | None) -> Tensor:
-    return checkpoint(dense_ffn, x, *parameters, use_reentrant=False, preserve_rng_state=False)
-
 
 class MLP(nn.Module):
-    """Up, ReLU, square, down. This is the only place that ffn_cache changes."""
+    """Up, ReLU, square, down. ffn_cache chooses what backward gets to keep of the hidden tensor in the middle."""
 
-    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.fc = Linear(settings.model_dim, 4 * settings.model_dim)
-        self.proj = Linear(4 * settings.model_dim, settings.model_dim, zero=True)
-        self.arena, self.sign_packing = arena, settings.sign_packing
-        self.plain_ffn: Callable[..., Tensor] = checkpointed_ffn if settings.ffn_cache == "checkpoint" else dense_ffn
-        if settings.compile and settings.lean and arena is None:
-            self.plain_ffn = torch.compile(self.plain_ffn, fullgraph=True, dynamic=False)
-
-    def ffn(self, x: Tensor, b_down: Tensor | None) -> Tensor:
-        w_up, w_down, b_up = (p.type_as(x) for p in (self.fc.weight, self.proj.weight, self.fc.bias))
-        if self.arena is None:
-            return self.plain_ffn(x, w_up, w_down, b_up, b_down)
-        return bitsparse.ffn(x, w_up, w_down, b_up, b_down, "relu2", self.arena, self.sign_packing)
+        self.fc = Linear(width, 4 * width)
+        self.proj = Linear(4 * width, width, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ffn(x, self.proj.bias.type_as(x))
-
-    def lean_forward(self, x: Tensor) -> lean.Pending:
-        return self.ffn(x, None), self.proj.bias
+        return self.proj(self.fc(x).relu().square())
 
 
 class Block(nn.Module):
-    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.attn = RMSNorm(settings.model_dim), Attention(settings.model_dim)
-        self.norm2, self.mlp = RMSNorm(settings.model_dim), MLP(settings, arena)
+        self.norm1, self.attn = RMSNorm(width), Attention(width)
+        self.norm2, self.mlp = RMSNorm(width), MLP(width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
@@ -233,10 +210,10 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
         super().__init__()
-        self.lean, self.arena = settings.lean, arena
+        self.arena, self.runner = arena, Runner(settings)
         self.embed = nn.Embedding(settings.vocab_size, settings.model_dim).bfloat16()  # so all activations are bf16
         self.norm1 = RMSNorm(settings.model_dim)
-        self.blocks = nn.ModuleList(Block(settings, arena) for _ in range(settings.num_layers))
+        self.blocks = nn.ModuleList(Block(settings.model_dim) for _ in range(settings.num_layers))
         self.norm2 = RMSNorm(settings.model_dim)
         self.proj = Linear(settings.model_dim, settings.vocab_size, zero=True)
 
@@ -250,42 +227,39 @@ class GPT(nn.Module):
         z = self.proj(self.norm2(x)).float()
         return SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)
 
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(x).flatten(0, 1), targets.flatten(), reduction="sum")
+
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The loss, summed over tokens."""
-        if self.lean:
-            return self.lean_forward(tokens, targets)
-        return F.cross_entropy(self.logits(self.trunk(tokens)).flatten(0, 1), targets.flatten(), reduction="sum")
+        return self.loss(self.trunk(tokens), targets)
 
-    def lean_forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """The same loss, from pieces that keep less for backward. Each branch adds the one before it to the stream."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The runner traces `forward`, and uses a kernel wherever it finds just what that kernel computes."""
+        return self.runner(self, *args, **kwargs)
 
-        def head(x: Tensor) -> Tensor:
-            return lean.head_loss(x, self.proj.weight, self.proj.bias, targets, SOFTCAP)
 
-        stream = lean.embed(tokens, self.embed.weight, self.norm1.gains)
-        pending: dict[str, lean.Pending] = {}  # handed over with pop(), so that no name here outlives the addition
-        for block in cast(Iterable[Block], self.blocks):
-            for norm, layer in ((block.norm1, block.attn), (block.norm2, block.mlp)):
-                stream, pending["out"] = lean.branch(stream, pending.pop("out", None), norm.gains, layer.lean_forward)
-        return lean.branch(stream, pending.pop("out"), self.norm2.gains, head)[1]
+def mlps_of(model: GPT) -> list[MLP]:
+    return [module for module in model.modules() if isinstance(module, MLP)]
+
+
+def build_arena(model: GPT, settings: Settings) -> bitsparse.Arena | None:
+    """For one microbatch, if the model uses BitSparse."""
+    tokens = settings.microbatch_rows(ranks.count()) * settings.seq_len
+    dense_bytes = tokens * sum(len(mlp.fc.weight) for mlp in mlps_of(model)) * torch.bfloat16.itemsize
+    nbytes, device = int(settings.arena_density * dense_bytes), model.proj.weight.device
+    return bitsparse.Arena(nbytes, device) if settings.ffn_cache == "bitsparse" else None
 
 
 def build_model(settings: Settings, device: torch.device) -> GPT:
-    """The model with its initial weights, and in model.arena an arena for one microbatch if it uses BitSparse."""
-    arena = None
-    if settings.ffn_cache == "bitsparse":
-        tokens = settings.microbatch_rows(ranks.count()) * settings.seq_len
-        dense_bytes = settings.num_layers * tokens * 4 * settings.model_dim * torch.bfloat16.itemsize
-        arena = bitsparse.Arena(int(settings.arena_density * dense_bytes), device)
+    """The model with its initial weights, and with its arena in model.arena."""
     torch.manual_seed(settings.seed)
-    model = GPT(settings, arena)  # drawn on the CPU, so a seed means the same on any device
+    model = GPT(settings, None)  # drawn on the CPU, so a seed means the same on any device
     if settings.init_from:
         weights, _ = checkpoints.read_weights(settings.init_from)
         checkpoints.require_same(checkpoints.model_sizes(weights), settings, settings.init_from)
         checkpoints.load_weights(model, weights, settings.init_from)
-    model.to(device)
-    if settings.compile and not settings.lean:
-        model.compile(fullgraph=True, dynamic=False)
+    model.arena = build_arena(model.to(device), settings)
     return model
 
 
@@ -388,25 +362,30 @@ def update(optimizers: list[Optimizer], step: int, steps: int, settings: Setting
 
 
 @contextmanager
-def inference() -> Iterator[None]:
-    """No gradients, and no second compilation for the sake of that."""
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+def inference(model: GPT) -> Iterator[None]:
+    """Eval mode and no gradients. Without lean, a model is not compiled again for the sake of that."""
+    with measures.evaluating(model), torch.no_grad(), model.runner.without_recompiling():
         yield
+
+
+def validation_pass(model: GPT, inputs: Tensor, targets: Tensor, rows: int) -> Tensor:
+    """The summed loss of a microbatch of this many rows, or of what is left over."""
+    if model.runner.compiles_all and len(inputs) == rows:  # it runs its training graph, and drops what that keeps
+        with measures.evaluating(model):
+            return forward(model, inputs, targets).detach()
+    size = len(inputs) if model.runner.plan.lean else 1  # eager logits are large
+    with inference(model):
+        return torch.stack(list(map(model, inputs.split(size), targets.split(size)))).sum(dtype=torch.float64)
 
 
 def validation_loss(model: GPT, settings: Settings, val: Tensor, stop: Callable[[], int] = int) -> float | None:
     """The mean loss over all of val, or None if any rank was asked to stop."""
     device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
-    mine = val[:, ranks.share(val.size(1))]
     total = torch.zeros((), dtype=torch.float64, device=device)
-    at = 0
-    while at < mine.size(1) and not stop():
-        size = rows if at + rows <= mine.size(1) else 1  # leftovers go singly, as eager logits are large
-        inputs, targets = mine[:, at : at + size].contiguous().to(device)
-        # A compiled model runs its training graph, and what that keeps for backward is dropped.
-        with nullcontext() if settings.compile and not settings.lean and size == rows else inference():
-            total += forward(model, inputs, targets).detach()
-        at += size
+    for part in val[:, ranks.share(val.size(1))].split(rows, dim=1):
+        if part.numel() and not stop():
+            inputs, targets = part.contiguous().to(device)
+            total += validation_pass(model, inputs, targets, rows)
     loss, stopped = ranks.gather([total.item(), stop()], device).sum(0).tolist()
     return None if stopped else loss / val[0].numel()
 
@@ -414,9 +393,9 @@ def validation_loss(model: GPT, settings: Settings, val: Tensor, stop: Callable[
 def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
     """The share of each layer's hidden activations that is not zero, on the first four rows of val."""
     shares: list[Tensor] = []
-    mlps = [module for module in model.modules() if isinstance(module, MLP)]
+    mlps = mlps_of(model)
     hooks = [mlp.register_forward_pre_hook(lambda m, x: shares.append((m.fc(*x) > 0).float().mean())) for mlp in mlps]
-    with inference():
+    with inference(model):
         for inputs in val[0, :4].to(model.proj.weight.device):
             model.trunk(inputs[None])
     for hook in hooks:
@@ -427,29 +406,43 @@ def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
 # ---------------------------------------------------------------------------------------------------------- the loop
 
 
-def warm_up(model: GPT, settings: Settings, val: Tensor) -> int:
-    """Compile off the clock, and learn early whether a microbatch fits. On a CPU, returns the bytes that it keeps."""
-    device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
-    inputs, targets = val[:, torch.arange(rows) % val.size(1)].contiguous().to(device)
-    forward_backward(model, inputs, targets, sum_over_ranks=True)
+def warm_up(
+    model: GPT, optimizers: list[Optimizer], settings: Settings, val: Tensor
+) -> tuple[Settings, int, list[str]]:
+    """Compile off the clock. Returns settings with a microbatch that fits, the bytes that it needs, and a report."""
+
+    def microbatch(fitted: Settings) -> tuple[Tensor, Tensor]:
+        inputs, targets = val[:, torch.arange(fitted.microbatch_seqs) % val.size(1)].contiguous()
+        return inputs.to(model.proj.weight.device), targets.to(model.proj.weight.device)
+
+    fitted, needed = fitting.fit(
+        model,
+        optimizers,
+        settings,
+        lambda fitted: build_arena(model, fitted),
+        lambda fitted: forward_backward(model, *microbatch(fitted)),
+        lambda fitted: validation_pass(model, *microbatch(fitted), fitted.microbatch_seqs),
+    )
+    forward_backward(model, *microbatch(fitted), sum_over_ranks=True)
     model.zero_grad()
-    return 0 if device.type == "cuda" else memory.kept_for_backward(lambda: forward(model, inputs, targets))
+    lines = report.size(model, settings, fitted, needed) + report.pieces(model, fitted, len(mlps_of(model)))
+    return fitted, needed or memory.kept_for_backward(lambda: forward(model, *microbatch(fitted))), lines
 
 
 def train(settings: Settings, device: torch.device) -> int:
     """Run to the end, or until a signal. Returns the exit code."""
-    rows, tokens = settings.microbatch_rows(ranks.count()), settings.batch_tokens
-    parent, source = os.getppid(), snapshot.read(__file__)
+    settings.microbatch_rows(ranks.count())  # refuses a batch that does not divide
+    parent, source, tokens = os.getppid(), snapshot.read(__file__), settings.batch_tokens
     at, saved, notes = progress.starting_point(settings, source)
     plan = batches.plan_batches(settings.train_files, tokens, settings.steps, settings.repeat_data, at.step, at.data)
     val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
     batches.check_ids(plan, settings.vocab_size)
 
     memory.cap(settings.memory_cap_gb, device)
-    model = build_model(replace(settings, init_from="") if saved else settings, device)
+    model = build_model(replace(settings, microbatch_seqs=1, init_from="" if saved else settings.init_from), device)
     optimizers = build_optimizers(model, settings)
     state = progress.State(at, settings, model, optimizers, saved)
-    clock = measures.Clock(device, at.train_time_s)
+    clock, at_peak = measures.Clock(device, at.train_time_s), measures.seconds_at_peak(model, settings, device)
 
     def save() -> None:
         at.train_time_s = clock.stop()
@@ -459,15 +452,15 @@ def train(settings: Settings, device: torch.device) -> int:
     @state.leaving_no_trace()
     def validate() -> None:
         seconds = clock.stop()
-        if (loss := validation_loss(model, settings, val, stop)) is not None:
+        if (loss := validation_loss(model, fitted, val, stop)) is not None:
             require_finite(loss, "the validation loss", at.step)
             log.validation(at.step, loss, seconds, nonzero_shares(model, val))
 
     with runlog.RunLog(asdict(settings), at, source) as log:
         log.say("\n".join([*provenance.describe(asdict(settings), device), *notes]))
-        log.say(f"microbatch: {rows} rows of {settings.seq_len} tokens")
         with state.leaving_no_trace():
-            kept_bytes = warm_up(model, settings, val)
+            fitted, kept_bytes, lines = warm_up(model, optimizers, settings, val)
+        log.say("\n".join([*lines, *model.runner.news()]))
         loaded = batches.load_batches(plan, tokens, settings.seq_len, device)
         with signals.stop_requests(parent) as stop:
             if settings.validates_at(at.step):
@@ -475,7 +468,7 @@ def train(settings: Settings, device: torch.device) -> int:
             for batch, (inputs, targets) in zip(plan, loaded, strict=True):
                 clock.start()
                 with state.seeded():  # by step and rank, for dropout and the like
-                    loss = batch_gradients(model, inputs, targets, rows, stop)
+                    loss = batch_gradients(model, inputs, targets, fitted.microbatch_seqs, stop)
                 grad_norm = optimizing.gradient_norm(model)
                 total, stopped, usage = measures.of_step(loss, model.arena, kept_bytes, stop)  # the step's one wait
                 if stopped:
@@ -486,7 +479,7 @@ def train(settings: Settings, device: torch.device) -> int:
                 update(optimizers, at.step, settings.steps, settings)  # a GPU does this while the host goes on
                 at.step, at.data = at.step + 1, batch.position_after(tokens)
                 usage |= {"lr": optimizers[0].param_groups[0]["lr"], "grad_norm": grad_norm.item() / tokens}
-                log.training(at.step, total / tokens, seconds, usage)
+                log.training(at.step, total / tokens, seconds, usage, at_peak, model.runner.news())
                 if settings.saves_at(at.step):
                     save()
                 if settings.validates_at(at.step):

@@ -1,11 +1,14 @@
 """The trainer's model as experiments use it: its arms, trained weights that they share, and text to run them on."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
+from unittest import mock
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,12 +16,12 @@ from torch import Tensor
 import bitsparse
 import train_gpt
 from benchmarks import compiling, footprint
-from benchmarks.one_tensor import one_tensor_ffn
 from benchmarks.record import own_device
 from speedrun import batches, fineweb, ranks
 from speedrun.config import setting
 from speedrun.errors import Refusal
-from train_gpt import GPT, MLP
+from speedrun.memory import MIB
+from train_gpt import GPT
 
 TrainerArm = Literal[
     "dense",
@@ -29,11 +32,14 @@ TrainerArm = Literal[
     "lean_checkpoint",
     "lean_bitsparse",
     "lean_bitsparse_signpacked",
+    "lean_bitsparse_recompute",
 ]
-# `original` is `dense` compiled whole, as the recipe has it.
-Arm = Literal[TrainerArm, "original", "lean_one_tensor"]
-LEAN_COMPILED = "lean_dense", "lean_checkpoint"  # the lean arms that compile anything: their MLP
+# `original` is `dense` compiled whole, as the recipe has it. `lean_one_tensor` is another name for `lean_dense`, and
+# `lean_bitsparse_portable` does without the Hopper kernels.
+Arm = Literal[TrainerArm, "original", "lean_one_tensor", "lean_bitsparse_portable"]
 Weights = dict[str, Tensor]
+
+_portable: "WeakSet[GPT]" = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Settings(compiling.Settings):
     seq_len: int = setting(1024, "tokens in a row", least=2)
 
     def trainer(self, arm: Arm, rows: int = 1) -> train_gpt.Settings:
-        """With an empty arena: see `set_arena`."""
+        """With an empty arena, for `set_arena` to replace, and no replay."""
         sizes = {name: getattr(self, name) for name in ("vocab_size", "num_layers", "model_dim", "seq_len")}
         return train_gpt.Settings(
             **sizes,
@@ -61,6 +67,7 @@ class Settings(compiling.Settings):
             microbatch_seqs=rows,
             arena_density=0,
             compile=self.compile,
+            replay=False,
         )
 
     def hidden_bytes(self, tokens: int) -> int:
@@ -71,7 +78,11 @@ class Settings(compiling.Settings):
 def switches(arm: str) -> dict[str, Any]:
     """The trainer's settings that make an arm."""
     cache = next((cache for cache in ("bitsparse", "checkpoint") if cache in arm), "dense")
-    return {"ffn_cache": cache, "lean": arm.startswith("lean_"), "sign_packing": arm.endswith("signpacked")}
+    kept = {
+        "sign_packing": arm.endswith("signpacked"),
+        "attention_cache": "recompute" if "recompute" in arm else "keep",
+    }
+    return {"ffn_cache": cache, "lean": arm.startswith("lean_"), **kept}
 
 
 def require_numbers(name: str, values: Sequence[float], least: float) -> None:
@@ -103,6 +114,7 @@ def trained(settings: Settings, device: torch.device) -> Iterator[str]:
             steps=settings.train_steps,
             microbatch_seqs=16,
             arena_density=0.5,
+            replay=True,
             val_every=0,
             save_every=0,
             out_dir=folder,
@@ -124,14 +136,9 @@ def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device) 
     with device:
         model = train_gpt.build_model(settings.trainer(arm), device)
     model.load_state_dict(weights, assign=True)
-    if arm == "lean_one_tensor":
-        for mlp in mlps(model):
-            mlp.plain_ffn = one_tensor_ffn
+    if arm.endswith("portable"):
+        _portable.add(model)
     return model
-
-
-def mlps(model: GPT) -> list[MLP]:
-    return [module for module in model.modules() if isinstance(module, MLP)]
 
 
 def set_arena(model: GPT, nbytes: float) -> None:
@@ -141,21 +148,21 @@ def set_arena(model: GPT, nbytes: float) -> None:
             if size:  # or it might be cut from a large cached block, and keep that reserved
                 torch.cuda.empty_cache()
             model.arena = bitsparse.Arena(size, model.proj.weight.device)
-            for mlp in mlps(model):
-                mlp.arena = model.arena
 
 
 def one_pass(model: GPT, batch: Tensor) -> None:
     """Forward and backward, leaving no gradients behind."""
     try:
-        train_gpt.forward_backward(model, *batch)
+        with mock.patch.dict(os.environ, BITSPARSE_KERNELS="portable") if model in _portable else nullcontext():
+            train_gpt.forward_backward(model, *batch)
     finally:
         model.zero_grad()
 
 
 def memory_of_pass(model: GPT, batch: Tensor) -> dict[str, float]:
-    """The peak with weights, gradients, batch and arena, and the arena's use."""
+    """The peak with weights, gradients, batch, arena and CUDA graphs, and the arena's use."""
     peak = footprint.peak_mib(lambda: one_pass(model, batch), batch.device, [*model.parameters(), batch, model.arena])
+    peak += model.runner.replay_bytes() / MIB
     return {"tokens": batch[0].numel(), "peak_mib": peak, **footprint.arena_use(model.arena)}
 
 
@@ -176,7 +183,7 @@ def compile_trainer(settings: train_gpt.Settings, rows: int) -> None:
 
 def kernel_jobs(settings: Settings, arms: Sequence[Arm]) -> dict[str, Callable[[], None]]:
     """Jobs that compile the hand-written kernels, which are the same for any number of layers."""
-    eager = [arm for arm in arms if arm == "lean_one_tensor" or arm.startswith("lean_bitsparse")]
+    eager = [arm for arm in arms if arm.startswith("lean_")]
     one_layer = replace(settings, num_layers=1)
     return {f"kernels, {arm}": partial(_run_untrained, one_layer, arm) for arm in eager if torch.cuda.is_available()}
 

@@ -78,7 +78,7 @@ def draw(results: plot.Results) -> Figure:
         memory.set_ylabel("allocated, and dotted: reserved")
         plot.lines(time, passes, "tokens", "ms", title=f"Time in ms, {what}", xlabel="tokens")
         fits = plot.select(rows, kind="fit")
-        plot.bars(slopes, fits, "mib_per_token", f"Fitted MiB a token, {what}", 3, "lean_dense" if lean else "dense")
+        plot.bars(slopes, fits, "mib_per_token", f"Fitted MiB per token, {what}", 3, "lean_dense" if lean else "dense")
         for text, row in zip(slopes.texts, fits, strict=True):
             if "paper_mib_per_token" in row:
                 text.set_text(f"{text.get_text()}\npaper: {row['paper_mib_per_token']:.3f}")
@@ -106,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 record.note(
                     "Without lean, attention, the norms and the head are compiled for any length and the MLP is not, "
                     "as in the paper. That makes dense and checkpoint slower than in training: the step record has "
-                    "their compiled times. With lean, their MLP is compiled for any length."
+                    "their compiled times."
                 )
             record.note("Each arena has exactly the size that its pass needs.")
             for length in lengths:

@@ -45,7 +45,7 @@ class Settings(gpt.Settings):
     @property
     def tuning_rows(self) -> int:
         """Kernels are compiled for the trainer's microbatch. Its logits need 64-bit offsets, which serve any size."""
-        return min(self.batch_rows, train_gpt.Settings.microbatch_seqs)
+        return min(self.batch_rows, train_gpt.Settings().microbatch_rows(1))
 
     def size_up_to(self, rows: int) -> int:
         stride = max(1, 2 ** max(0, rows.bit_length() - 1) // self.sizes_per_doubling)
@@ -236,8 +236,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             record.results |= gpt.nonzero(settings, weights, stream)
             if settings.compile:
                 record.note(
-                    "Without lean, each block and the head are compiled for any number of rows; with lean, the dense "
-                    "and the checkpointed MLP. The trainer compiles for one shape, which can be faster: see step."
+                    "Without lean, each block and the head are compiled for any number of rows. "
+                    "The trainer compiles for one shape, which can be faster: see step."
                 )
             record.results["allocator"] = allocator
             record.note("tokens_per_s covers forward and backward. The arms cannot share a cap, so take no turns.")

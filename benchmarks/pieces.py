@@ -4,18 +4,20 @@ The trainer compiles the whole model for its one shape, which takes about a minu
 once, for all layers and sizes. It keeps the same tensors for backward, but nothing is fused across its borders.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+import bitsparse
 from benchmarks import compiling, gpt
 from benchmarks.record import own_device
-from train_gpt import GPT, Block
+from train_gpt import GPT, MLP, Block
 
 # What is compiled in a block that is not lean: its attention, for any length, or all of it, for any number of rows.
 Cut = Literal["attention", "block"]
@@ -30,8 +32,16 @@ def _attention(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
     return x, block.norm2(x)
 
 
-def _block(x: Tensor, block: Block) -> Tensor:
-    return block(x)
+def _mlp(x: Tensor, mlp: MLP, arm: gpt.Arm, arena: bitsparse.Arena | None) -> Tensor:
+    if arena is None:
+        return checkpoint(mlp, x, use_reentrant=False, preserve_rng_state=False) if arm == "checkpoint" else mlp(x)
+    w_up, w_down, b_up, b_down = (p.type_as(x) for p in (mlp.fc.weight, mlp.proj.weight, mlp.fc.bias, mlp.proj.bias))
+    return bitsparse.ffn(x, w_up, w_down, b_up, b_down, "relu2", arena, arm.endswith("signpacked"))
+
+
+def _block(x: Tensor, block: Block, arm: gpt.Arm, arena: bitsparse.Arena | None) -> Tensor:
+    x, normed = _attention(x, block)
+    return x + _mlp(normed, block.mlp, arm, arena)
 
 
 def _head(x: Tensor, targets: Tensor, model: GPT) -> Tensor:
@@ -46,32 +56,22 @@ def _compiled(piece: str) -> Callable[..., Any]:
     return compiling.dynamic(_entry) if piece == "entry" else compiling.dynamic(_block)
 
 
-def _over_tokens(ffn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    compiled = compiling.dynamic(ffn)
-    return lambda x, *parameters: compiled(x.flatten(0, 1), *parameters).view_as(x)
-
-
 def build(settings: gpt.Settings, arm: gpt.Arm, weights: gpt.Weights, device: torch.device, cut: Cut) -> GPT:
-    """Like `gpt.build`. A lean model has what the trainer compiles, its dense or checkpointed MLP, and no more."""
-    model = gpt.build(replace(settings, compile=False), arm, weights, device)
-    if not settings.compile:
-        return model
-    if model.lean:
-        if arm in gpt.LEAN_COMPILED:
-            ffn = _over_tokens(gpt.mlps(model)[0].plain_ffn)
-            for mlp in gpt.mlps(model):
-                mlp.plain_ffn = ffn
-        return model
+    """Like `gpt.build`. A lean model is the trainer's own, which is traced for each size and compiles nothing."""
+    if arm.startswith("lean_") or not settings.compile:
+        return gpt.build(settings, arm, weights, device)
+    model = gpt.build(replace(settings, compile=False), "dense", weights, device)
+    model.arena = bitsparse.Arena(0, device) if "bitsparse" in arm else None
     entry, middle, head = _compiled("entry"), _compiled(cut), _compiled("head")
 
     def forward(tokens: Tensor, targets: Tensor) -> Tensor:
         x = entry(tokens.flatten(), model).view(*tokens.shape, -1)
-        for block in model.blocks:
+        for block in cast(Iterable[Block], model.blocks):
             if cut == "block":
-                x = middle(x, block)
+                x = middle(x, block, arm, model.arena)
             else:
                 x, normed = middle(x, block)
-                x = x + block.get_submodule("mlp")(normed)
+                x = x + _mlp(normed, block.mlp, arm, model.arena)
                 del normed
         return head(x.flatten(0, 1), targets.flatten().clone(), model)  # a view would compile to another graph
 
@@ -103,8 +103,6 @@ def compile_jobs(
         if not arm.startswith("lean_"):
             needed[f"block, {arm}" if cut == "block" else cut] = cut, arm
             needed |= {"head": ("head", arm), "entry": ("entry", arm)}
-        elif arm in gpt.LEAN_COMPILED:
-            needed[f"MLP, {arm}"] = "mlp", arm
     jobs = {name: partial(_compile, settings, arm, piece, rows, length) for name, (piece, arm) in needed.items()}
     return {**jobs, **gpt.kernel_jobs(settings, arms)}
 
@@ -113,11 +111,11 @@ def _compile(settings: gpt.Settings, arm: gpt.Arm, piece: str, rows: int, length
     device, settings = own_device(), replace(settings, num_layers=1)
     model = build(settings, arm, gpt.load_weights(settings, "", device), device, "block")
     tokens = torch.zeros(rows * length, dtype=torch.int64, device=device)
-    if piece == "mlp":  # the first compiled code of a lean model
-        compiling.without_running(partial(model, *[tokens.view(rows, length)] * 2))
-    else:
-        x = torch.zeros(rows, length, settings.model_dim, dtype=torch.bfloat16, device=device, requires_grad=True)
-        arguments = {"entry": (tokens, model), "head": (x.flatten(0, 1), tokens, model)}.get(
-            piece, (x, model.blocks[0])
-        )
-        compiling.without_running(partial(_compiled(piece), *arguments))
+    x = torch.zeros(rows, length, settings.model_dim, dtype=torch.bfloat16, device=device, requires_grad=True)
+    arguments = {
+        "entry": (tokens, model),
+        "attention": (x, model.blocks[0]),
+        "block": (x, model.blocks[0], arm, model.arena),
+        "head": (x.flatten(0, 1), tokens, model),
+    }
+    compiling.without_running(partial(_compiled(piece), *arguments[piece]))

@@ -1,16 +1,24 @@
-"""Which kernels run. The choice depends on device, type and shape alone: nothing is tuned or tried at run time."""
+"""Which kernels run. The choice depends on device, type and shape alone: nothing is tuned or tried at run time.
+
+The variable BITSPARSE_KERNELS overrides it: `portable` rules the Hopper kernels out, and `hopper` admits them on a
+Triton that they were not tested with.
+"""
 
 import functools
+import os
+import warnings
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import reference
-from .format import TILE
+from .format import TILE, Tiles
+from .hidden import Hidden, Up
 
 # The Hopper kernels lean on how this compiler lays out shared memory and lowers scalars.
-_TESTED_TRITON = ("3.6.0",)
+_TESTED_TRITON = ("3.6",)
 
 
 def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: torch.device | str) -> str:
@@ -47,18 +55,56 @@ def tile_backend(matrix: Tensor) -> ModuleType:
     return portable
 
 
+def up_and_pack(up: Up, tiles: Tiles, squared: bool, row_scales: Tensor | None = None) -> Tensor:
+    """Packs relu(z) and returns the activation. Only the fused kernels take `row_scales`: see `RowScaled`."""
+    if fused := fused_backend(up.x, up.weight):
+        return fused.up_and_pack(up, tiles, squared, row_scales)
+    assert row_scales is None
+    activation = F.linear(*up)
+    tile_backend(activation).activate_and_pack(activation, tiles, squared)
+    return activation
+
+
+def down_and_unpack(hidden: Hidden, tiles: Tiles, up: Up, dy: Tensor, w_down: Tensor) -> None:
+    """Completes `hidden`, from the store where it holds a tile and from `up` where it does not."""
+    if hidden.grad is not None and (fused := fused_backend(dy, w_down)):
+        fused.down_and_unpack(hidden, tiles, dy, w_down)
+    else:
+        if hidden.grad is not None:
+            torch.mm(dy, w_down, out=hidden.grad)
+        tile_backend(hidden.like).unpack_and_differentiate(hidden, tiles)
+    (fused_backend(up.x, up.weight) or tile_backend(hidden.like)).recompute_and_differentiate(hidden, tiles, up)
+
+
 def _suits_hopper(columns: int, dtype: torch.dtype, device: torch.device) -> bool:
     return dtype.itemsize == 2 and columns % TILE == 0 and _is_tested_hopper(device)
 
 
-@functools.cache
 def _is_tested_hopper(device: torch.device) -> bool:
+    return _admits_hopper(device, os.getenv("BITSPARSE_KERNELS") or "auto")
+
+
+@functools.cache
+def _admits_hopper(device: torch.device, choice: str) -> bool:
     import triton
 
-    nvidia = torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device) == (9, 0) and triton.__version__ in _TESTED_TRITON
+    if choice not in ("auto", "hopper", "portable"):
+        raise ValueError(f"BITSPARSE_KERNELS must be auto, hopper or portable, not {choice!r}")
+    is_hopper = torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+    if choice == "hopper" and not is_hopper:
+        raise ValueError(f"BITSPARSE_KERNELS is hopper, but {torch.cuda.get_device_name(device)} is no Hopper GPU")
+    if choice != "auto" or not is_hopper:
+        return choice == "hopper"
+    if not (tested := ".".join(triton.__version__.split(".")[:2]) in _TESTED_TRITON):
+        message = (
+            f"BitSparse takes its slower, portable kernels, since its Hopper kernels were not tested with Triton "
+            f"{triton.__version__}. Install Triton {' or '.join(_TESTED_TRITON)} with the torch that brings it, or set "
+            "BITSPARSE_KERNELS=hopper if `python -m bitsparse` passes with that."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return tested
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """From these sizes on, fusing wins: see the `path` rows of records/kernels/paths. TMA needs 16-byte rows."""
+    """From these sizes on, fusing wins: see the `path` rows of records/kernels. TMA needs 16-byte rows."""
     return width % 8 == 0 and rows >= 512 and rows * hidden >= 3 << 20

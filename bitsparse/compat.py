@@ -1,4 +1,7 @@
-"""Every private part of PyTorch that the library relies on. After an upgrade, look here first."""
+"""Every private part of PyTorch that the library relies on, and every name that Triton changed.
+
+After an upgrade, look here first.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,3 +43,15 @@ def base(tensor: Tensor) -> Tensor:
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def gluon_barrier() -> Callable:
+    from triton.experimental.gluon import language
+
+    return getattr(language, "barrier", None) or language.thread_barrier
+
+
+def gluon_start_load() -> Callable:
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    return getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

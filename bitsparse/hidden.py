@@ -13,6 +13,18 @@ class Up(NamedTuple):
     bias: Tensor | None
 
 
+class RowScaled(NamedTuple):
+    """For z = scale * (x @ weight.T) + bias with a scale for each row, as when a norm is folded into the matmul.
+
+    The gradient of z then comes multiplied by the scale. Only the fused Hopper kernels take this.
+    """
+
+    scales: Tensor  # fp32
+    inverses: Tensor  # 1 / scales, then zeros up to a multiple of four
+    bias: Tensor
+    products: Tensor  # becomes each row's inner product of that gradient and z - bias, one row for each column of tiles
+
+
 class Hidden(NamedTuple):
     """The results of the activation's backward step, given r = relu(z). Those that nobody needs are None."""
 
@@ -20,10 +32,15 @@ class Hidden(NamedTuple):
     grad: Tensor | None  # holds the activation's gradient and becomes that of z
     grad_sums: Tensor | None  # becomes the fp32 column sums of `grad`, one row for each row of tiles
     squared: bool
+    scaled: RowScaled | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.activation, self.grad, self.grad_sums
+
+    @property
+    def row_scales(self) -> Tensor | None:
+        return None if self.scaled is None else self.scaled.scales
 
     @property
     def like(self) -> Tensor:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import compat
-from .backends import fused_backend, kernel_path, tile_backend
+from .backends import down_and_unpack, kernel_path, up_and_pack
 from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
@@ -37,12 +37,7 @@ def _forward(
     with plain_context(x):
         up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
         tiles, tag = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
-        if fused := fused_backend(x, w_up):
-            h = fused.up_and_pack(up, tiles, squared)
-        else:
-            h = F.linear(*up)
-            tile_backend(h).activate_and_pack(h, tiles, squared)
-        return F.linear(h, w_down, b_down), *release(tiles, tag, exact=handle is None)
+        return F.linear(up_and_pack(up, tiles, squared), w_down, b_down), *release(tiles, tag, exact=handle is None)
 
 
 ffn_forward = torch.library.custom_op("bitsparse::ffn_forward", _forward, mutates_args=())
@@ -75,19 +70,11 @@ def _gradients(
         h = x.new_empty(shape) if need_w_down else None
         dz = x.new_empty(shape) if need_x or need_w_up or need_b_up else None
         sums = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if need_b_up else None
-        hidden = Hidden(h, dz, sums, squared)
-
-        if dz is not None and (fused := fused_backend(dy, w_down)):
-            fused.down_and_unpack(hidden, tiles, dy, w_down)
-        else:
-            if dz is not None:
-                torch.mm(dy, w_down, out=dz)
-            tile_backend(hidden.like).unpack_and_differentiate(hidden, tiles)
-        (fused_backend(x, w_up) or tile_backend(hidden.like)).recompute_and_differentiate(hidden, tiles, up)
+        down_and_unpack(Hidden(h, dz, sums, squared), tiles, up, dy, w_down)
 
         db_up = None if sums is None else sums.sum(0).to(x.dtype)
         dw_down = None if h is None else dy.T @ h
-        del hidden, h, sums  # the peak of a whole backward pass is here
+        del h, sums  # the peak of a whole backward pass is here
         dx = dz @ up.weight if need_x and dz is not None else None
         dw_up = dz.T @ up.x if need_w_up and dz is not None else None
         return [grad for grad in (dx, dw_up, dw_down, db_up) if grad is not None]

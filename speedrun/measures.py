@@ -1,14 +1,19 @@
 """A run's time, and each step's loss and memory over all ranks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitsparse import Arena
-from speedrun import ranks
+from speedrun import ranks, replay
 from speedrun.memory import MIB
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 class Clock:
@@ -36,6 +41,28 @@ class Clock:
         return self._before
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each module's own mode again."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def seconds_at_peak(model: nn.Module, settings: Any, device: torch.device) -> float | None:
+    """How long a step's matmuls and causal attention would take at the cards' peak FLOP/s, where that is known."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    peak = next((tflops for card, tflops in _PEAK_TFLOPS.items() if card in name and "MIG" not in name), None)
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1)
+    per_token = 6 * (weights + settings.num_layers * settings.model_dim * settings.seq_len)
+    return peak and per_token * settings.batch_tokens / (ranks.count() * peak * 1e12)
+
+
 def of_arena(arena: Arena | None) -> dict[str, float]:
     """The last pass. This waits for the device."""
     if arena is None:
@@ -57,7 +84,7 @@ def of_step(
     A CPU has no peak to ask for, so there it is kept_bytes and the arena. The arena's use is the last microbatch's.
     """
     if loss.is_cuda:
-        peak = torch.cuda.max_memory_allocated(loss.device)
+        peak = torch.cuda.max_memory_allocated(loss.device) + replay.idle_bytes()
         torch.cuda.reset_peak_memory_stats(loss.device)
     else:
         peak = kept_bytes + (0 if arena is None else arena.nbytes)

@@ -29,6 +29,12 @@ def cap(gib: float, device: torch.device) -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total), device)
 
 
+def capacity(gib: float, device: torch.device) -> int:
+    """The bytes that PyTorch can have on this GPU, under a cap of this size or of 0 for none."""
+    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(available, int(gib * GIB) or available)
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     # The compiler wraps what it meets while tuning, and cuBLAS, cuDNN and NCCL allocate outside PyTorch.
     signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
@@ -42,13 +48,16 @@ def refusing_out_of_memory(settings: dict[str, Any]) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        cures = [f"lower microbatch_seqs from {settings['microbatch_seqs']}"]
+        named = settings["microbatch_seqs"]
+        cures = [f"lower microbatch_seqs from {named}" if named else "lower model_dim, num_layers or seq_len"]
         if settings["ffn_cache"] == "dense":
             cures.append("set ffn_cache to bitsparse")
         if settings["ffn_cache"] == "bitsparse" and settings["arena_density"]:
             cures.append(f"lower arena_density from {settings['arena_density']}")
         if not settings["lean"]:
             cures.append("set lean to true")
+        elif named and settings["attention_cache"] == "keep":
+            cures.append("set attention_cache to recompute")
         cap = f" under memory_cap_gb {settings['memory_cap_gb']:g}" if settings["memory_cap_gb"] else ""
         raise Refusal(f"out of GPU memory{cap}; {', or '.join(cures)}") from None
 

@@ -1,5 +1,10 @@
+import logging
+
 import pytest
 import torch
+
+# pytest puts handlers on loggers that do not propagate, and a handler on this one makes every trace slow.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_collection_modifyitems(items):

@@ -7,12 +7,13 @@ import torch
 from offline_build import building_for
 
 from bitsparse.format import Tiles, new_index, new_store
-from bitsparse.hidden import Hidden, Up
+from bitsparse.hidden import Hidden, RowScaled, Up
 from bitsparse.kernels import fp8, portable
 from bitsparse.kernels.hopper import fused
 from bitsparse.kernels.hopper import tiles as hopper_tiles
 from speedrun.lean import kernels as lean
-from speedrun.lean.kernels import folded_head, hopper_head
+from speedrun.lean.kernels import hopper, hopper_head
+from speedrun.lean.reference import Heads, Layers
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
@@ -24,6 +25,7 @@ def empty(*shape):
 Z, UP = empty(128, 3072), Up(empty(128, 768), empty(3072, 768), empty(3072))
 TILES = Tiles(*new_index(96, Z), new_store(1024, Z.device), sign_packing=True)
 HIDDEN = Hidden(Z, Z, torch.empty(2, 3072), squared=True)
+QKV, HEADS = Up(UP.x, empty(2304, 768), empty(2304)), Heads(torch.empty(64), 16, 1e-7)
 
 
 def launch_tile_kernels(kernels, matrix):
@@ -36,32 +38,43 @@ def launch_tile_kernels(kernels, matrix):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_portable_kernels(capability):
     e4m3, scale = torch.float8_e4m3fn, torch.ones(())
-    gains, qkv, angular_freq = torch.empty(768), empty(1, 16, 3, 6, 128), torch.empty(64)
+    wide, layers = empty(128, 8192), Layers((torch.empty(3072, 768),), (torch.empty(3072),), torch.empty(768))
     targets = torch.zeros(128, dtype=torch.int64)
     with building_for(capability) as built:
         launch_tile_kernels(portable, Z.to(e4m3))
         portable.recompute_and_differentiate(HIDDEN, TILES, UP)
-        lean.add_and_normalize(UP.x, (UP.x, gains), gains)
-        lean.normalize_backward(UP.x, gains, UP.x, UP.x)
-        lean.rotate(qkv, angular_freq)
-        lean.rotate_backward(qkv, angular_freq, *qkv.unbind(2))
+        for x in UP.x, wide:
+            lean.normalize_backward(x, torch.empty(x.size(1)), 1e-7, lean.normalize(x, None, 1e-7), x)
+        scales = lean.row_scales(lean.sum_squares(wide, wide), 8192, 1e-7).scales
+        qkv, head_scales = lean.rotated_qkv(QKV, scales, HEADS)
+        lean.rotate_backward(qkv, head_scales, QKV.bias, scales, HEADS, tuple(qkv))
+        lean.fold(layers, torch.bfloat16)
+        lean.unfold(layers.weights[0], HIDDEN.grad_sums, layers, layers, fresh=False)
+        lean.differentiate(lean.activate(UP, True, None), HIDDEN, UP.x, UP.weight.T)
         lean.differentiate_logits(Z, targets, lean.logits_and_totals(*UP, 15.0)[1], 15.0)
         if capability >= 89:
             fp8.recompute(Z.to(e4m3), TILES, UP.x.to(e4m3), UP.weight.to(e4m3), UP.bias, (scale, scale), Z.dtype)
-    assert len(built) == 11 + (capability >= 89)
+    assert len(built) == 19 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
 
 
 def test_hopper_kernels():
+    scales = torch.empty(128)
+    scaled = HIDDEN._replace(scaled=RowScaled(scales, scales, UP.bias, torch.empty(48, 128)))
     with building_for(90) as built:
         launch_tile_kernels(hopper_tiles, Z)
-        fused.up_and_pack(UP, TILES, squared=True)
-        fused.down_and_unpack(HIDDEN, TILES, UP.x, UP.weight.T.contiguous())
-        fused.recompute_and_differentiate(HIDDEN, TILES, UP)
-        hopper_head.logits_and_totals(*UP, 15.0)
-        folded_head.factorize(*UP, torch.zeros(128, dtype=torch.int64), 15.0)
-    assert len(built) == 10
-    for kernel in built[4:9]:
+        fused.up_and_pack(UP, TILES, squared=True, row_scales=scales)
+        fused.down_and_unpack(scaled, TILES, UP.x, UP.weight.T.contiguous())
+        fused.recompute_and_differentiate(scaled, TILES, UP)
+        hopper.activate(UP, True, scales)
+        hopper.differentiate(Z, scaled._replace(activation=None), UP.x, UP.weight.T.contiguous())
+        hopper.add_to_stream(*UP, Z)
+        hopper.through_norm(Z, UP.weight, UP.x, scales, UP.x)
+        hopper.rotated_qkv(QKV, scales, HEADS, empty(3, 128, 768), torch.empty(12, 128))
+        hopper_head.factorize(*UP, torch.zeros(128, dtype=torch.int64), 15.0)
+    matmuls = [kernel for kernel in built if kernel.name == "matmul_kernel"]
+    assert (len(built), len(matmuls)) == (15, 9)
+    for kernel in matmuls:
         assert kernel.metadata.shared <= SHARED_BYTES[90]
         # The matmul must leave its halves where the epilogue looks for them: after three slots of 32 KiB.
         ptx = kernel.asm["ptx"]

@@ -1,16 +1,11 @@
-"""The recipe's norms, attention and loss head, keeping as little as they can for backward.
+"""Kernels that stand in for pieces of a traced model, and keep as little as they can for backward.
 
-The mathematics is the recipe's. A block keeps six tensors of model width: the stream before each of its two branches,
-q, k, v and the attention's output. Whatever a norm or the rotary makes of those is computed again in backward, which
-costs one pass over memory. The head never holds more than one chunk of logits.
-
-These functions run eagerly, since they work through saved-tensor hooks; `kernels` does the fusing that the compiler
-would.
+`plain` says what each piece computes, `matching` finds exactly that in a graph, and `pieces` puts the stand-ins there.
+Whatever is not found stays as it was written. Each stand-in is an autograd function over the steps in `reference`,
+which `kernels` has in Triton.
 """
 
-from .attention import attention
-from .head import head_loss
-from .norm import branch, embed
-from .reference import EPSILON, Pending
+from .options import Options
+from .pieces import stand_in
 
-__all__ = ["EPSILON", "Pending", "attention", "branch", "embed", "head_loss"]
+__all__ = ["Options", "stand_in"]

@@ -1,4 +1,4 @@
-"""The loss head, a chunk of tokens at a time.
+"""The last norm and the loss, a chunk of tokens at a time.
 
 Each chunk's gradients are taken in forward, while its logits exist. Nothing is computed twice, and backward only
 scales the results.
@@ -11,59 +11,79 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from bitsparse.backends import fused_backend
+from bitsparse.format import aligned
+from bitsparse.ops import plain_context
 
+from . import gradients
 from .backend import backend
-from .reference import cap
+from .options import Options
+from .reference import IGNORED, Layers, cap, columns_of
 
-# Each chunk reads and writes the whole fp32 weight gradient, which the matmul hides at this size.
-CHUNK_TOKENS = 8192
+MAX_SOFTCAP = 60  # for fp32 to hold the sum of the exponentials
+_VALIDATION_CHUNK = 2048  # with no weight gradient to pass over, a small chunk costs nothing
 
 
 def _from_logits(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice], training: bool
-) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-    """Each token's logit for its target and its softmax's total, and if `training` the gradients of the first three."""
+) -> tuple[Tensor, ...]:
+    """Each token's logit for its target, its softmax's total, and the parameters' gradients. x becomes its own."""
     run, hits, totals = backend(x), [], []
-    grads: tuple[Tensor, ...] = ()
-    if training:
-        dx, d_weight, d_bias = grads = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
-    weight, bias = weight.type_as(x), bias.type_as(x)
+    d_weight = x.new_empty(weight.shape if training else 0, dtype=torch.float32)
+    d_bias = torch.zeros_like(bias, dtype=torch.float32)
     for chunk in chunks:
         logits, total = run.logits_and_totals(x[chunk], weight, bias, softcap)
-        hits.append(logits.gather(1, targets[chunk, None]))
+        hits.append(logits.gather(1, columns_of(targets[chunk])))
         totals.append(total)
         if training:
             d_bias += run.differentiate_logits(logits, targets[chunk], total, softcap)
-            torch.mm(logits, weight, out=dx[chunk])
-            run.add_product(d_weight, logits.T, x[chunk])
+            run.add_product(d_weight, logits.T, x[chunk], fresh=chunk.start == 0)
+            torch.mm(logits, weight, out=x[chunk])
         del logits  # before the next chunk's are made
-    return torch.cat(hits)[:, 0].float(), torch.cat(totals), grads
+    return torch.cat(hits)[:, 0].float(), torch.cat(totals), d_weight, d_bias
 
 
-class _HeadLoss(torch.autograd.Function):
+class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, training: bool
+        ctx: Any, targets: Tensor, eps: float, softcap: float, size: int, training: bool, stream: Tensor, *flat: Any
     ) -> Tensor:
-        chunks = [slice(start, start + CHUNK_TOKENS) for start in range(0, len(x), CHUNK_TOKENS)]
+        run, x, layers = backend(stream), gradients.rows_of(stream), Layers.of(*flat)
+        normed, chunks = run.normalize(x, layers.gains, eps), [slice(at, at + size) for at in range(0, len(x), size)]
+        weight, bias = run.fold(layers._replace(gains=None), x.dtype)
         # Of 16-bit types, only bf16 has the range for a gradient that is not yet divided by the softmax's total.
         if training and x.dtype == torch.bfloat16 and fused_backend(x[chunks[0]], weight):
-            from .kernels import folded_head
+            from .kernels import hopper_head
 
-            hits, totals, grads = folded_head.differentiate(x, weight, bias, targets, softcap, chunks)
+            hits, totals, *grads = hopper_head.differentiate(normed, weight, bias, targets, softcap, chunks)
         else:
-            hits, totals, grads = _from_logits(x, weight, bias, targets, softcap, chunks, training)
-        ctx.save_for_backward(*grads)
-        return (totals.log() - cap(hits, softcap)).sum()
+            hits, totals, *grads = _from_logits(normed, weight, bias, targets, softcap, chunks, training)
+        ctx.save_for_backward(x, layers.gains, normed, *grads)
+        ctx.parameters, ctx.eps, ctx.shape = flat[1:], eps, stream.shape
+        return (totals.log() - cap(hits, softcap)).masked_fill_(targets == IGNORED, 0).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad * d_loss for grad in ctx.saved_tensors), None, None, None
+        x, gains, d_normed, *grads = ctx.saved_tensors
+        with plain_context(x):
+            scaled_gains = d_loss.expand(x.size(1)).contiguous() if gains is None else d_loss * gains
+            dx, sums, d_gains = backend(x).normalize_backward(x, scaled_gains, ctx.eps, d_normed)
+            results = [
+                gradients.with_sums(dx.view(ctx.shape), sums),
+                None if gains is None else d_loss * d_gains.sum(0),
+            ]
+            for parameter, grad in zip(ctx.parameters, grads, strict=True):
+                if (total := None if parameter is None else gradients.addable(parameter)) is not None:
+                    total.addcmul_(grad, d_loss)
+                results.append(None if parameter is None or total is not None else grad * d_loss)
+            return None, None, None, None, None, *results
 
 
-def head_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float) -> Tensor:
-    """The summed cross-entropy of the soft-capped logits. `weight` and `bias` are the fp32 parameters."""
-    if not 0 < softcap <= 60:
-        raise ValueError(f"softcap must be above 0 and at most 60, for fp32 to hold its exponentials, not {softcap}")
-    return _HeadLoss.apply(x.flatten(0, -2), weight, bias, targets.flatten(), softcap, torch.is_grad_enabled())
+def loss(
+    options: Options, x: Tensor, targets: Tensor, eps: float, softcap: float, **parameters: Tensor
+) -> tuple[Tensor]:
+    """The summed cross-entropy of the soft-capped logits."""
+    training, flat = torch.is_grad_enabled(), [parameters.get(name) for name in ("gains", "weight", "bias")]
+    size = options.head_chunk if training else min(options.head_chunk, _VALIDATION_CHUNK)
+    with plain_context(x):
+        return (_Loss.apply(aligned(targets.flatten()), eps, float(softcap), size, training, x, *flat),)

@@ -1,42 +1,57 @@
-"""Dropping one tensor from what autograd keeps, whichever operation saves it."""
+"""Dropping a tensor from what autograd keeps, whichever operation saves it, and making it again in backward."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from bitsparse.compat import version
 
-class _View(NamedTuple):
+
+class _Kept(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+class _Dropped(NamedTuple):
+    remake: Callable[[], Tensor]  # it holds on to its result, until the last operation that saved the tensor lets go
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
 
 
-def recomputed(tensor: Tensor, recipe: Callable[[], Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
-    """Operations in this context that save `tensor`, or a view of it, get it from `recipe` in backward instead.
+_recipes: WeakKeyDictionary[torch.UntypedStorage, tuple[Callable[[], Tensor], int]] = WeakKeyDictionary()
 
-    The recipe runs once for all of them. The caller keeps `tensor` alive until the context ends.
-    """
-    address = tensor.untyped_storage().data_ptr()
-    saves = loads = 0
-    remade: Tensor | None = None
 
-    def save(saved: Tensor) -> Tensor | _View:
-        nonlocal saves
-        if saved.untyped_storage().data_ptr() != address:
-            return saved.detach()
-        saves += 1
-        return _View(saved.size(), saved.stride(), int(saved.storage_offset()))
+def offer(tensor: Tensor, recipe: Callable[..., Tensor], *inputs: Tensor) -> None:
+    """Declares that recipe(*inputs) gives this tensor again. Inside `dropping`, neither it nor a view of it is kept."""
+    saved = [_save(each) for each in inputs]
 
-    def load(saved: Tensor | _View) -> Tensor:
-        nonlocal loads, remade
-        if isinstance(saved, Tensor):
-            return saved
-        with torch.no_grad():
-            whole = recipe() if remade is None else remade
-        loads += 1
-        remade = whole if loads % saves else None
-        return whole.as_strided(*saved)
+    @functools.cache
+    @torch.no_grad()
+    def remake() -> Tensor:
+        return recipe(*map(_load, saved))
 
-    return torch.autograd.graph.saved_tensors_hooks(save, load)
+    _recipes[tensor.untyped_storage()] = remake, version(tensor)
+
+
+def dropping() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(_save, _load)
+
+
+def _save(tensor: Tensor) -> _Kept | _Dropped:
+    remake, offered_at = _recipes.get(tensor.untyped_storage(), (None, None))
+    if remake is None or offered_at != version(tensor):
+        return _Kept(tensor.detach(), version(tensor))
+    return _Dropped(remake, tensor.size(), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _load(saved: _Kept | _Dropped) -> Tensor:
+    if isinstance(saved, _Dropped):
+        return saved.remake().as_strided(saved.size, saved.stride, saved.offset)
+    if version(saved.tensor) != saved.version:  # autograd leaves this check to hooks
+        raise RuntimeError(f"backward needs a tensor of shape {tuple(saved.tensor.shape)} that was changed in place")
+    return saved.tensor

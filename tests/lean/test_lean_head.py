@@ -6,22 +6,27 @@ import torch.nn.functional as F
 from checks import error
 
 from bitsparse.backends import kernel_path
-from speedrun import lean
-from speedrun.lean.reference import cap
+from speedrun.lean import Options, head
+from speedrun.lean.reference import IGNORED, cap
 
 pytestmark = pytest.mark.gpu
 
 TOKENS, WIDTH, VOCABULARY = 2090, 128, 4160  # ragged against chunks, tiles and blocks
 
 
+def lean(x, weight, bias, targets, softcap):
+    return head.loss(Options(head_chunk=1030), x, targets, 1e-7, softcap, weight=weight, bias=bias)[0]
+
+
 def recipe(x, weight, bias, targets, softcap):
+    x = F.rms_norm(x.float(), (WIDTH,), eps=1e-7).type_as(x)
     logits = F.linear(x, weight.type_as(x), bias.type_as(x))
     return F.cross_entropy(cap(logits.float(), softcap), targets, reduction="sum")
 
 
-def gradients(head, *arguments):
+def gradients(loss_of, *arguments):
     leaves = [tensor.clone().requires_grad_() for tensor in arguments[:3]]
-    loss = head(*leaves, *arguments[3:])
+    loss = loss_of(*leaves, *arguments[3:])
     return loss.detach(), *torch.autograd.grad(loss, leaves)
 
 
@@ -33,16 +38,15 @@ def gradients(head, *arguments):
 def test_gradients_are_the_recipes(spread, offset, softcap, monkeypatch):
     if kernel_path(1030, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(lean.head, "CHUNK_TOKENS", 1030)
-    monkeypatch.delattr(lean.head, "_from_logits")
+    monkeypatch.delattr(head, "_from_logits")
     torch.manual_seed(0)
     with torch.device("cuda"):
         x, weight = torch.randn(TOKENS, WIDTH).bfloat16(), torch.randn(VOCABULARY, WIDTH) * spread / WIDTH**0.5
         bias, targets = torch.randn(VOCABULARY) * spread / 10 + offset, torch.randint(VOCABULARY, (TOKENS,))
     targets[::2] = F.linear(x[::2].float(), weight, bias).argmax(1)  # where the two terms nearly cancel
-    targets[1], targets[-1] = 0, VOCABULARY - 1
+    targets[1], targets[3], targets[-1] = 0, IGNORED, VOCABULARY - 1
     rest = weight, bias, targets, softcap
-    truth, (loss, *ours) = gradients(recipe, x.float(), *rest)[1:], gradients(lean.head_loss, x, *rest)
+    truth, (loss, *ours) = gradients(recipe, x.float(), *rest)[1:], gradients(lean, x, *rest)
     plain_loss, *plain = gradients(recipe, x, *rest)
     assert error(loss, plain_loss) < 1e-4
     for name, a, b, want in zip(("x", "weight", "bias"), ours, plain, truth, strict=True):

@@ -1,75 +1,120 @@
-"""The lean path against the plain recipe, in the real model."""
+"""The stand-ins against the plain recipe, in the real model."""
+
+import copy
 
 import pytest
 import torch
 from checks import bytes_left_by, error
+from models import SEQ_LEN, WIDTH, batch, build, gradients
 
-import train_gpt
 from bitsparse import backends
-from speedrun import lean
+from speedrun import memory
+from speedrun.lean import Options, head
 
-WIDTH, SEQ_LEN = 256, 64
-
-
-def build(device, layers=2, **settings):
-    sizes = {"vocab_size": 512, "num_layers": layers, "model_dim": WIDTH, "seq_len": SEQ_LEN, "batch_tokens": 512}
-    model = train_gpt.build_model(train_gpt.Settings(**sizes, **{"compile": False} | settings), torch.device(device))
-    for name, parameter in model.named_parameters():
-        if "proj" in name or parameter.ndim == 1:  # zero projections would hide every gradient before them
-            parameter.data += torch.randn(parameter.shape).to(device) * (0.1 if parameter.ndim == 1 else WIDTH**-0.5)
-    return model
+EVERY_PIECE = {"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1}
+CACHES = [{"ffn_cache": cache} for cache in ("dense", "bitsparse", "checkpoint")] + [
+    {"arena_density": 0.1, "sign_packing": True, "attention_cache": "recompute"}
+]
 
 
-def batch(rows, device):
-    return torch.randint(512, (2, rows, SEQ_LEN), generator=torch.Generator().manual_seed(0)).to(device)
+def names(settings):
+    return "-".join(map(str, settings.values()))
 
 
-def gradients(model, device):
-    loss = model(*batch(8, device))
-    (3 * loss).backward()
-    return {"loss": loss.detach()} | {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-@pytest.mark.parametrize(
-    ("ffn_cache", "fused"), [("dense", False), ("bitsparse", False), ("bitsparse", True), ("checkpoint", False)]
-)
-def test_gradients_are_the_recipes(device, ffn_cache, fused, monkeypatch):
-    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: fused)  # on Hopper, the MLPs and the head
-    monkeypatch.setattr(lean.head, "CHUNK_TOKENS", 200)
-    truth = gradients(build(device, lean=False, ffn_cache="dense").float(), device)
-    plain = gradients(build(device, lean=False, ffn_cache="dense"), device)
-    ours = gradients(build(device, lean=True, ffn_cache=ffn_cache), device)
+def assert_as_good_as_plain(device, settings):
+    truth = gradients(build(device).float(), passes=2, plain=True)
+    model = build(device, **settings)
+    model.runner.options.head_chunk = 200
+    plain, ours = gradients(model, passes=2, plain=True), gradients(model, passes=2)
+    assert model.runner.pieces == EVERY_PIECE
     assert error(ours.pop("loss"), truth["loss"]) < 1e-3
     for name, grad in ours.items():
         assert error(grad, truth[name]) <= 1.5 * error(plain[name], truth[name]), name
 
 
-def test_in_fp32_gradients_are_the_recipes_to_rounding():
-    truth = gradients(build("cpu", lean=False, ffn_cache="dense").float(), "cpu")
-    for name, grad in gradients(build("cpu", lean=True).float(), "cpu").items():
+def test_in_bf16_gradients_are_the_recipes():
+    assert_as_good_as_plain("cpu", {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("settings", CACHES, ids=names)
+def test_on_a_gpu_gradients_are_the_recipes(settings, fused, monkeypatch):
+    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: fused)
+    assert_as_good_as_plain("cuda", settings)
+
+
+@pytest.mark.parametrize("settings", CACHES, ids=names)
+def test_in_fp32_gradients_are_the_recipes_to_rounding(settings):
+    model = build("cpu", **settings).float()
+    model.runner.options.head_chunk = 100
+    truth, ours = (gradients(model, rows=2, passes=2, plain=plain) for plain in (True, False))
+    assert model.runner.pieces == EVERY_PIECE and ours.keys() == truth.keys()
+    for name, grad in ours.items():
         assert error(grad, truth[name]) < 1e-5, name
 
 
-@pytest.mark.parametrize(("ffn_cache", "hidden"), [("dense", 8), ("bitsparse", 4 / 16), ("checkpoint", 0)])
-def test_a_block_keeps_six_tensors_and_its_cache(device, ffn_cache, hidden):
+@pytest.mark.parametrize(("settings", "widths"), list(zip(CACHES, (10, 6.25, 6, 2.25), strict=True)), ids=str)
+def test_what_a_block_keeps_in_tensors_of_the_models_width(device, settings, widths):
     def kept(layers, rows):
-        model, tokens = build(device, layers, lean=True, ffn_cache=ffn_cache), batch(rows, device)
-        return bytes_left_by(lambda: model(*tokens))[0]
+        model, tokens = build(device, num_layers=layers, replay=False, **settings), batch(rows, device)
+        model(*tokens)
+        return (
+            bytes_left_by(lambda: model(*tokens))[0]
+            if device == "cuda"
+            else memory.kept_for_backward(lambda: model(*tokens))
+        )
 
     a_block_a_row = (kept(2, 4) - kept(2, 2) - kept(1, 4) + kept(1, 2)) / 2
-    assert a_block_a_row / (SEQ_LEN * WIDTH * 2) == pytest.approx(6 + hidden, abs=0.05)
+    assert a_block_a_row / (SEQ_LEN * WIDTH * 2) == pytest.approx(widths + 0.05, abs=0.06)  # with the norms' scales
 
 
-def test_the_head_never_holds_more_than_a_chunk_of_logits(monkeypatch):
-    monkeypatch.setattr(lean.head, "CHUNK_TOKENS", 64)
-    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((1024, 8), (500, 8), (500,)))
+def test_the_head_never_holds_more_than_a_chunk_of_logits():
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 1024, 8), (500, 8)))
     with torch.profiler.profile(profile_memory=True) as profile:
-        lean.head_loss(x, weight, bias, torch.randint(500, (1024,)), 15.0).backward()
+        head.loss(Options(head_chunk=64), x, torch.randint(500, (1, 1024)), 1e-7, 15.0, weight=weight)[0].backward()
     assert 64 * 500 * 4 <= max(event.self_cpu_memory_usage for event in profile.events()) < 1024 * 500
 
 
-def test_backward_can_run_twice(device):
-    model = build(device, lean=True)
-    loss, parameters = model(*batch(2, device)), list(model.parameters())
-    first, second = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
-    assert all(error(a, b) < 0.01 for a, b in zip(first, second, strict=True))
+@pytest.mark.parametrize("attention_cache", ["keep", "recompute"])
+def test_gradients_go_to_whoever_asks_for_them(device, attention_cache):
+    model = build(device, attention_cache=attention_cache).float()
+    first, seen = gradients(model, rows=2), []
+    parameters = dict(model.named_parameters())
+    loss = 3 * model(*batch(2, device))
+    returned = dict(
+        zip(parameters, torch.autograd.grad(loss, list(parameters.values()), retain_graph=True), strict=True)
+    )
+    hooked, chosen = "blocks.0.attn.k.weight", "blocks.1.mlp.fc.bias"
+    parameters[hooked].register_hook(seen.append)
+    loss.backward(inputs=[parameters[hooked], parameters[chosen]])
+    assert error(seen[0], first[hooked]) < 1e-5
+    for name, parameter in parameters.items():
+        assert error(returned[name], first[name]) < 1e-5, name
+        assert error(parameter.grad, first[name] * (2 if name in (hooked, chosen) else 1)) < 1e-5, name
+
+
+def test_a_hook_after_accumulation_sees_the_whole_gradient(device):
+    model, seen = build(device).float(), []
+    first = gradients(model, rows=2)["blocks.0.mlp.fc.weight"]
+    model.blocks[0].mlp.fc.weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    (3 * model(*batch(2, device))).backward()
+    assert len(seen) == 1 and error(seen[0], 2 * first) < 1e-5
+
+
+@pytest.mark.parametrize("attention_cache", ["keep", "recompute"])
+def test_a_weight_that_changes_before_backward_is_an_error(attention_cache):
+    model = build("cpu", attention_cache=attention_cache).float()
+    loss = model(*batch(2, "cpu"))
+    with torch.no_grad():
+        model.blocks[0].attn.q.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="in ?place"):
+        loss.backward()
+
+
+def test_a_copy_of_the_model_is_a_model_of_its_own():
+    model = build("cpu").float()
+    want = gradients(model, rows=2)
+    twin = copy.deepcopy(model)
+    assert error(gradients(twin, rows=2)["proj.weight"], want["proj.weight"]) < 1e-6
+    assert twin.runner.pieces == EVERY_PIECE and twin.arena is not model.arena

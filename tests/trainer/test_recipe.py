@@ -97,7 +97,7 @@ def test_norm_epsilon():
     """With a mean square equal to epsilon, the output is 1 / sqrt(2)."""
     x = torch.full((1, 1, 128), math.sqrt(1.19e-7), dtype=torch.bfloat16)
     norm = train_gpt.RMSNorm(128)
-    for y in (norm(x), train_gpt.rms_norm(x), train_gpt.lean.branch(x, None, norm.gains, lambda normed: normed)[1]):
+    for y in (norm(x), train_gpt.rms_norm(x)):
         torch.testing.assert_close(y.float(), torch.full(x.shape, math.sqrt(0.5)), rtol=0.01, atol=0)
 
 
@@ -168,7 +168,7 @@ def test_compiled_models_compile_once_and_keep_what_they_should(monkeypatch, cac
 
     settings, val = Settings(**SMALL | changes | {"compile": True}), torch.randint(64, (2, 8, 32))
     with ranks.joined(toy.CPU):
-        train_gpt.warm_up(model, settings, val)
+        train_gpt.warm_up(model, train_gpt.build_optimizers(model), settings, val)
         train_gpt.validation_loss(model, settings, val)
         train_gpt.nonzero_shares(model, val)
         train_gpt.batch_gradients(model, *torch.randint(64, (2, 12, 32)), rows=6)

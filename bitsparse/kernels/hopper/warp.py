@@ -1,78 +1,39 @@
-"""What one warp does with one tile.
+"""What one warp does with one tile, which it holds as `matmul.tiles` describes.
 
-A tile is four bands of 32 patches. A lane holds one patch of each band, so 16 quads in all: quad 4 * band + i is row i
-of that patch. The warp has a stage, 8 KiB of shared memory, in which the tile's nonzero values lie side by side on
-their way to or from the store. That is room for any density, and no warp ever waits for another.
-
-`cache` is the tuple (mask, prefix, values, counters, capacity), and `hidden` is (activation, grad, grad_sums).
+The warp has a stage, 8 KiB of shared memory, in which the tile's nonzero values lie side by side on their way to or
+from the store. That is room for any density, and no warp ever waits for another.
 """
 
+from typing import NamedTuple
+
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...format import Tiles
+from ...hidden import Hidden
+from ...matmul import ptx, tiles
+from ...matmul.tiles import Tile
 from ..common import CURSOR, MISS, MISSED, as_unsigned, units_for
-from . import ptx
-
-STAGE_BYTES = gl.constexpr(8192)
 
 
-@gluon.jit
-def locate(tile_row: gl.tensor, tile_column: gl.tensor, rows: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
-    """A place: the tile's number, this lane's first row and column, and the rows that exist from there on."""
-    row, column = tile_row * 64 + (ptx.lane() >> 3) * 4, tile_column * 64 + (ptx.lane() & 7) * 8
-    return tile_row.to(gl.int64) * (COLUMNS // 64) + tile_column, row, column, rows - row
+class Cache(NamedTuple):
+    """`Tiles`, as a kernel takes them."""
+
+    mask: Tensor
+    prefix: Tensor
+    store: Tensor
+    counters: Tensor
+    nbytes: int  # a multiple of 16, so that a new size compiles no kernel
+    SIGN_PACKING: gl.constexpr
 
 
-@gluon.jit
-def _quad_pointer(matrix: gl.tensor, place: gl.tuple, QUAD: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
-    ROW: gl.constexpr = QUAD // 4 * 16 + QUAD % 4
-    _, row, column, rows_left = place
-    return matrix + (row.to(gl.int64) * COLUMNS + column) + ROW * COLUMNS, ROW < rows_left
+def cache_of(packed: Tiles) -> Cache:
+    return Cache(*packed.tensors, 16 * packed.store.capacity, gl.constexpr(packed.sign_packing))
 
 
-@gluon.jit
-def load_tile(matrix: gl.tensor, place: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
-    quads: gl.tuple = ()
-    for q in gl.static_range(16):
-        pointer, inside = _quad_pointer(matrix, place, q, COLUMNS)
-        quads += (ptx.load_quad(pointer, inside),)
-    return quads
-
-
-@gluon.jit
-def load_grads(hidden: gl.tuple, place: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
-    """The tile of `grad`, or 16 placeholders if there is none."""
-    return (gl.to_tensor(0),) * 16 if hidden[1] is None else load_tile(hidden[1], place, COLUMNS)
-
-
-@gluon.jit
-def store_quad(matrix: gl.tensor, place: gl.tuple, quad: ptx.Quad, QUAD: gl.constexpr, COLUMNS: gl.constexpr) -> None:
-    pointer, inside = _quad_pointer(matrix, place, QUAD, COLUMNS)
-    ptx.store_quad(pointer, quad, inside)
-
-
-@gluon.jit
-def staged_quad(stage: gl.tensor, place: gl.tuple, QUAD: gl.constexpr) -> ptx.Quad:
-    """From a stage in which the matmul has left a dense tile: rows of 128 bytes, their units swizzled by the row."""
-    ROW: gl.constexpr = QUAD // 4 * 16 + QUAD % 4
-    row = (ptx.lane() >> 3) * 4 + QUAD % 4
-    unit = (ptx.lane() ^ row) & 7
-    return ptx.load_shared_quad(stage + row * 128 + unit * 16 + QUAD // 4 * 2048, ROW < place[3])
-
-
-@gluon.jit
-def staged_value(stage: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tensor:
-    """The bits of any one value of that tile."""
-    return ptx.load_shared_value(stage + row * 128 + (column ^ (row & 7) * 8) * 2)
-
-
-@gluon.jit
-def staged_tile(stage: gl.tensor, place: gl.tuple) -> gl.tuple:
-    quads: gl.tuple = ()
-    for q in gl.static_range(16):
-        quads += (staged_quad(stage, place, q),)
-    ptx.sync_warp()  # from here on, the stage may be overwritten
-    return quads
+def operands_of(hidden: Hidden) -> Hidden:
+    return Hidden(*hidden.tensors, gl.constexpr(hidden.squared), hidden.scaled)
 
 
 @gluon.jit
@@ -101,7 +62,7 @@ def _mask_word(quads: gl.tuple, BAND: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _ranks(words: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
-    """How many of the tile's values precede each of this lane's patches, and how many there are."""
+    """How many of the tile's values precede each of this lane's fragments, and how many there are."""
     ranks: gl.tuple = ()
     count = gl.to_tensor(0)
     for band in gl.static_range(0, 4, 2):  # two bands a scan, since each has at most 1,024 values
@@ -114,88 +75,87 @@ def _ranks(words: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
 
 
 @gluon.jit
-def pack(quads: gl.tuple, stage: gl.tensor, place: gl.tuple, cache: gl.tuple, SIGN_PACKING: gl.constexpr) -> None:
-    mask, prefix, values, counters, capacity = cache
-    tile, lane, always = place[0], ptx.lane(), gl.to_tensor(True)
+def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
+    stage, lane, always = tile.stage, ptx.lane(), gl.to_tensor(True)
     words = _mask_word(quads, 0), _mask_word(quads, 1), _mask_word(quads, 2), _mask_word(quads, 3)
     ranks, count = _ranks(words)
-    units = units_for(count, 16 - SIGN_PACKING)
-    start = ptx.fetch_and_add(counters + CURSOR, units, (lane == 0) & (units > 0))  # it answers during the scatter
+    units = units_for(count, 16 - cache.SIGN_PACKING)
+    start = ptx.fetch_and_add(
+        cache.counters + CURSOR, units, (lane == 0) & (units > 0)
+    )  # it answers during the scatter
 
     for band in gl.static_range(4):
-        ptx.store_word(mask + tile * 128 + band * 32 + lane, words[band], always)
+        ptx.store_word(cache.mask + tile.number * 128 + band * 32 + lane, words[band], always)
         at = stage + 2 * ranks[band]
         for bit in gl.static_range(32):
             at = ptx.push(at, words[band], bit, quads[4 * band + bit // 8][bit % 8 // 2] >> (bit % 2 * 16))
     ptx.sync_warp()
 
-    start = ptx.from_lane(gl.where(start + units <= capacity, start, MISS).to(gl.int32), 0)
-    ptx.store_word(prefix + tile, start, lane == 0)
+    start = ptx.from_lane(gl.where(start + units <= cache.nbytes >> 4, start, MISS).to(gl.int32), 0)
+    ptx.store_word(cache.prefix + tile.number, start, lane == 0)
     if start == MISS:
-        ptx.count_one(counters + MISSED, lane == 0)
+        ptx.count_one(cache.counters + MISSED, lane == 0)
     else:
-        if SIGN_PACKING:
-            for borrower in range(lane, count - 8 * units, 32):
-                value = ptx.load_shared_value(stage + 16 * units + 2 * borrower)
-                lenders = _lenders(stage, borrower)
+        if cache.SIGN_PACKING:
+            for tail in range(lane, count - 8 * units, 32):
+                value = ptx.load_shared_value(stage + 16 * units + 2 * tail)
+                carriers = _carriers(stage, tail)
                 for bit in gl.static_range(15):
-                    lent = lenders[bit] | ((value << (15 - bit)) & 0x8000)
-                    ptx.store_shared_value(stage + 30 * borrower + 2 * bit, lent)
+                    carrier = carriers[bit] | ((value << (15 - bit)) & 0x8000)
+                    ptx.store_shared_value(stage + 30 * tail + 2 * bit, carrier)
             ptx.sync_warp()
         for unit in range(lane, units, 32):
             quad = ptx.load_shared_quad(stage + 16 * unit, always)
-            ptx.store_quad(values + (as_unsigned(start) + unit) * 16, quad, always)
+            ptx.store_quad(cache.store + (as_unsigned(start) + unit) * 16, quad, always)
 
 
 @gluon.jit
-def _lenders(stage: gl.tensor, borrower: gl.tensor) -> gl.tuple:
+def _carriers(stage: gl.tensor, tail: gl.tensor) -> gl.tuple:
     """The 15 head values whose sign bits hold one value of the tail."""
-    lenders: gl.tuple = ()
+    carriers: gl.tuple = ()
     for bit in gl.static_range(15):
-        lenders += (ptx.load_shared_value(stage + 30 * borrower + 2 * bit),)
-    return lenders
+        carriers += (ptx.load_shared_value(stage + 30 * tail + 2 * bit),)
+    return carriers
 
 
 @gluon.jit
-def load_index(place: gl.tuple, cache: gl.tuple) -> tuple[gl.tensor, gl.tuple]:
+def load_index(tile: Tile, cache: Cache) -> tuple[gl.tensor, gl.tuple]:
     """The tile's prefix, and this lane's word of each band."""
-    words = cache[0] + place[0] * 128 + ptx.lane()
-    return gl.load(cache[1] + place[0]), (gl.load(words), gl.load(words + 32), gl.load(words + 64), gl.load(words + 96))
+    at = cache.mask + tile.number * 128 + ptx.lane()
+    return gl.load(cache.prefix + tile.number), (gl.load(at), gl.load(at + 32), gl.load(at + 64), gl.load(at + 96))
 
 
 @gluon.jit
-def prefetch_values(start: gl.tensor, words: gl.tuple, cache: gl.tuple) -> None:
+def prefetch_values(start: gl.tensor, words: gl.tuple, cache: Cache) -> None:
     count = ptx.popcount(words[0]) + ptx.popcount(words[1]) + ptx.popcount(words[2]) + ptx.popcount(words[3])
     nbytes = 16 * units_for(ptx.warp_sum(count), 15)  # no more than the tile has, with sign packing or without
     for line in gl.static_range(2):
         offset = (line * 32 + ptx.lane()) * 128
-        ptx.prefetch(cache[2] + as_unsigned(start) * 16 + offset, (start != MISS) & (offset < nbytes))
+        ptx.prefetch(cache.store + as_unsigned(start) * 16 + offset, (start != MISS) & (offset < nbytes))
 
 
 @gluon.jit
-def stage_values(
-    start: gl.tensor, words: gl.tuple, stage: gl.tensor, cache: gl.tuple, SIGN_PACKING: gl.constexpr
-) -> gl.tuple:
+def _stage_values(start: gl.tensor, words: gl.tuple, stage: gl.tensor, cache: Cache) -> gl.tuple:
     """Brings the tile's values to the stage, and returns the address of this lane's first in each band."""
     lane = ptx.lane()
     ranks, count = _ranks(words)
-    units = units_for(count, 16 - SIGN_PACKING)
+    units = units_for(count, 16 - cache.SIGN_PACKING)
     for unit in range(lane, units, 32):
-        ptx.start_copy(stage + 16 * unit, cache[2] + (as_unsigned(start) + unit) * 16)
+        ptx.start_copy(stage + 16 * unit, cache.store + (as_unsigned(start) + unit) * 16)
     ptx.finish_copies()
     ptx.sync_warp()
-    if SIGN_PACKING:
-        for borrower in range(lane, count - 8 * units, 32):
-            lenders, value = _lenders(stage, borrower), gl.to_tensor(0)
+    if cache.SIGN_PACKING:
+        for tail in range(lane, count - 8 * units, 32):
+            carriers, value = _carriers(stage, tail), gl.to_tensor(0)
             for bit in gl.static_range(15):
-                value |= (lenders[bit] & 0x8000) >> (15 - bit)
-            ptx.store_shared_value(stage + 16 * units + 2 * borrower, value)
+                value |= (carriers[bit] & 0x8000) >> (15 - bit)
+            ptx.store_shared_value(stage + 16 * units + 2 * tail, value)
         ptx.sync_warp()
     return [stage + 2 * rank for rank in ranks]
 
 
 @gluon.jit
-def gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr) -> gl.tuple:
+def _gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr) -> gl.tuple:
     """This lane's four quads of one band, from staged values."""
     quads: gl.tuple = ()
     for row in gl.static_range(4):
@@ -209,98 +169,91 @@ def gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr) -> g
 
 
 @gluon.jit
-def activate_and_pack(
-    z: gl.tuple,
-    activation: gl.tensor,
-    stage: gl.tensor,
-    place: gl.tuple,
-    cache: gl.tuple,
-    COLUMNS: gl.constexpr,
-    SQUARED: gl.constexpr,
-    SIGN_PACKING: gl.constexpr,
-) -> None:
+def activate_and_pack(z: gl.tuple, activation: gl.tensor, tile: Tile, cache: Cache, SQUARED: gl.constexpr) -> None:
     DTYPE: gl.constexpr = activation.dtype.element_ty
     r = [relu(quad, DTYPE) for quad in z]
     for q in gl.static_range(16):
-        store_quad(activation, place, activate(r[q], SQUARED, DTYPE), q, COLUMNS)
-    pack(r, stage, place, cache, SIGN_PACKING)
+        tiles.store_quad(activation, tile, activate(r[q], SQUARED, DTYPE), q)
+    pack(r, tile, cache)
+
+
+class _Totals(NamedTuple):
+    """What `differentiate` carries from band to band."""
+
+    sums: gl.tuple  # of this lane's eight columns
+    bias: ptx.Quad
+    inverses: gl.tuple  # four for each band
 
 
 @gluon.jit
-def no_sums() -> gl.tuple:
-    return (gl.to_tensor(0.0),) * 8
-
-
-@gluon.jit
-def add_to_sums(sums: gl.tuple, quad: ptx.Quad, DTYPE: gl.constexpr) -> gl.tuple:
-    added: gl.tuple = ()
-    for i in gl.static_range(4):
-        low, high = ptx.widen(quad[i], DTYPE)
-        added += (sums[2 * i] + low, sums[2 * i + 1] + high)
-    return added
-
-
-@gluon.jit
-def store_sums(grad_sums: gl.tensor, sums: gl.tuple, place: gl.tuple) -> None:
-    """Adds up the four lanes that share 8 columns."""
-    lane = ptx.lane()
-    totals: gl.tuple = ()
-    for i in gl.static_range(8):
-        total = sums[i]
-        for distance in gl.static_range(8, 17, 8):
-            total += ptx.from_lane(total, lane ^ distance)
-        totals += (total.to(gl.int32, bitcast=True),)
-    grad_sums += place[0] * 64 + (lane & 7) * 8  # a row of sums has 64 for each tile of its row of tiles
-    ptx.store_quad(grad_sums, totals[:4], lane < 8)
-    ptx.store_quad(grad_sums + 4, totals[4:], lane < 8)
+def start_totals(tile: Tile, hidden: Hidden) -> _Totals:
+    bias, inverses = gl.to_tensor(0), gl.to_tensor(0)
+    if hidden.scaled is not None:
+        bias, inverses = ptx.load_quad(hidden.scaled.bias + tile.column, gl.to_tensor(True)), ()
+        for band in gl.static_range(4):
+            inverses += (tiles.row_values(hidden.scaled.inverses, tile, band),)
+    return _Totals(tiles.no_sums(), bias, inverses)
 
 
 @gluon.jit
 def differentiate(
-    r: ptx.Quad,
-    grads: ptx.Quad,
-    sums: gl.tuple,
-    place: gl.tuple,
-    hidden: gl.tuple,
-    QUAD: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    SQUARED: gl.constexpr,
-) -> gl.tuple:
-    """Completes one quad of `hidden`, and returns the column sums with it added."""
-    if hidden[0] is not None:
-        store_quad(hidden[0], place, activate(r, SQUARED, hidden[0].dtype.element_ty), QUAD, COLUMNS)
-    if hidden[1] is not None:
-        DTYPE: gl.constexpr = hidden[1].dtype.element_ty
-        dz: gl.tuple = ()
-        for i in gl.static_range(4):
-            grad = grads[i]
-            if SQUARED:
-                grad = ptx.pairwise("mul", grad, ptx.pairwise("add", r[i], r[i], DTYPE), DTYPE)
-            # A selection, since an infinite gradient must not get past a zero.
-            dz += (grad & ptx.pairwise("set.neu.u32", r[i], 0, DTYPE),)
-        store_quad(hidden[1], place, dz, QUAD, COLUMNS)
-        if hidden[2] is not None:
-            sums = add_to_sums(sums, dz, DTYPE)
-    return sums
+    r: gl.tuple, grads: gl.tuple, totals: _Totals, tile: Tile, hidden: Hidden, BAND: gl.constexpr
+) -> _Totals:
+    """Completes one band of `hidden`, from its four quads of relu(z) and of the activation's gradient."""
+    sums, products = totals.sums, ()
+    for i in gl.static_range(4):
+        if hidden.activation is not None:
+            activation = activate(r[i], hidden.squared, hidden.activation.dtype.element_ty)
+            tiles.store_quad(hidden.activation, tile, activation, 4 * BAND + i)
+        if hidden.grad is not None:
+            dz = _pull_back(r[i], grads[i], hidden.squared, hidden.grad.dtype.element_ty)
+            tiles.store_quad(hidden.grad, tile, dz, 4 * BAND + i)
+            if hidden.scaled is not None:
+                products += (_inner_product(dz, r[i], totals.bias, hidden.grad.dtype.element_ty),)
+            if hidden.grad_sums is not None:
+                weight = 1.0 if hidden.scaled is None else totals.inverses[BAND][i]
+                sums = tiles.add_to_sums(sums, ptx.widen_quad(dz, hidden.grad.dtype.element_ty), weight)
+    if hidden.scaled is not None:
+        tiles.store_row_sums(hidden.scaled.products, products, tile, BAND)
+    if BAND == 3 and hidden.grad_sums is not None:
+        tiles.store_column_sums(hidden.grad_sums, sums, tile)
+    return _Totals(sums, totals.bias, totals.inverses)
+
+
+@gluon.jit
+def _pull_back(r: ptx.Quad, grads: ptx.Quad, SQUARED: gl.constexpr, DTYPE: gl.constexpr) -> ptx.Quad:
+    dz: gl.tuple = ()
+    for i in gl.static_range(4):
+        grad = grads[i]
+        if SQUARED:
+            grad = ptx.pairwise("mul", grad, ptx.pairwise("add", r[i], r[i], DTYPE), DTYPE)
+        # A selection, since an infinite gradient must not get past a zero.
+        dz += (grad & ptx.pairwise("set.neu.u32", r[i], 0, DTYPE),)
+    return dz
+
+
+@gluon.jit
+def _inner_product(dz: ptx.Quad, r: ptx.Quad, bias: ptx.Quad, DTYPE: gl.constexpr) -> gl.tensor:
+    """Of dz and z - bias. Where r is not z, dz is zero."""
+    total = gl.to_tensor(0)
+    for i in gl.static_range(4):
+        total = ptx.multiply_add(dz[i], ptx.pairwise("sub", r[i], bias[i], DTYPE), total, DTYPE)
+    low, high = ptx.widen(total, DTYPE)
+    return low + high
 
 
 @gluon.jit
 def unpack_and_differentiate(
-    start: gl.tensor,
-    words: gl.tuple,
-    grads: gl.tuple,
-    stage: gl.tensor,
-    place: gl.tuple,
-    cache: gl.tuple,
-    hidden: gl.tuple,
-    COLUMNS: gl.constexpr,
-    SQUARED: gl.constexpr,
-    SIGN_PACKING: gl.constexpr,
+    start: gl.tensor, words: gl.tuple, grads: gl.tuple, tile: Tile, cache: Cache, hidden: Hidden
 ) -> None:
-    firsts, sums = stage_values(start, words, stage, cache, SIGN_PACKING), no_sums()
+    totals = start_totals(tile, hidden)
+    firsts = _stage_values(start, words, tile.stage, cache)
     for band in gl.static_range(4):
-        r = gather_band(words[band], firsts[band], SIGN_PACKING)
-        for i in gl.static_range(4):
-            sums = differentiate(r[i], grads[4 * band + i], sums, place, hidden, 4 * band + i, COLUMNS, SQUARED)
-    if hidden[2] is not None:
-        store_sums(hidden[2], sums, place)
+        r = _gather_band(words[band], firsts[band], cache.SIGN_PACKING)
+        totals = differentiate(r, grads[4 * band : 4 * band + 4], totals, tile, hidden, band)
+
+
+@gluon.jit
+def load_grads(tile: Tile, hidden: Hidden) -> gl.tuple:
+    """The tile of `grad`, or 16 placeholders if there is none."""
+    return (gl.to_tensor(0),) * 16 if hidden.grad is None else tiles.load(hidden.grad, tile)

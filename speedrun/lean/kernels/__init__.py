@@ -1,19 +1,28 @@
-"""The functions of `reference` in Triton. Each is one pass over memory, and computes in fp32.
+"""The functions of `reference` in Triton. On Hopper most are epilogues of a matmul, and elsewhere a pass after it.
 
-Launch settings are fixed, from measurements on an H100. Sums over tokens are written in parts and added afterwards, so
-that results repeat exactly.
+All compute in fp32. Launch settings are fixed, from measurements on an H100.
 """
 
 from .head import add_product, differentiate_logits, logits_and_totals
-from .norm import add_and_normalize, normalize_backward
-from .rotary import rotate, rotate_backward
+from .mlp import activate, differentiate
+from .norm import add_to_stream, normalize, normalize_backward, row_scales, sum_squares, through_norm
+from .rotary import rotate_backward, rotated_qkv
+from .weights import fold, unfold
 
 __all__ = [
-    "add_and_normalize",
+    "activate",
     "add_product",
+    "add_to_stream",
+    "differentiate",
     "differentiate_logits",
+    "fold",
     "logits_and_totals",
+    "normalize",
     "normalize_backward",
-    "rotate",
     "rotate_backward",
+    "rotated_qkv",
+    "row_scales",
+    "sum_squares",
+    "through_norm",
+    "unfold",
 ]

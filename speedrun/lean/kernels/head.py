@@ -50,9 +50,9 @@ def logit_gradient_kernel(
         token = (band * _STEPS + step) * _ROWS + tl.arange(0, _ROWS)[:, None]
         at, inside = logits + token * VOCABULARY + column[None, :], (token < tokens) & (column < VOCABULARY)[None, :]
         weight, inverse = capped_exp(load_wide(at, inside), SOFTCAP)
-        # A row past the end has no probability and no target.
-        share = 1 / tl.load(totals + token, mask=token < tokens, other=float("inf"))
+        # A row that is ignored, or past the end, has no probability and no target.
         target = tl.load(targets + token, mask=token < tokens, other=-1).to(tl.int32)
+        share = 1 / tl.load(totals + token, mask=target >= 0, other=float("inf"))
         d_capped = weight * share - (column[None, :] == target).to(tl.float32)
         inverse *= SOFTCAP
         grad = d_capped * (inverse * inverse * inverse)  # the cap's slope is cap³ / (z² + cap²)^1.5
@@ -79,5 +79,5 @@ def differentiate_logits(logits: Tensor, targets: Tensor, totals: Tensor, softca
     return sums.sum(0)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+def add_product(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
+    torch.addmm(total, a, b, out_dtype=torch.float32, beta=0 if fresh else 1, out=total)

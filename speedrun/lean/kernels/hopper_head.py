@@ -1,57 +1,137 @@
-"""On Hopper the softmax's totals come from the head matmul's epilogue, which saves one pass over the logits."""
+"""The head on Hopper, with no pass over the logits outside its matmuls.
+
+With c the cap and e = exp(c z / sqrt(z² + c²)), the gradient of a token's logit z is
+
+    (e - total, at the target) / (z² + c²)^1.5  ×  c³ / total
+    (e, elsewhere)
+
+The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
+and that place is put right afterwards. The right factor is one number a token. It is folded into x for the weight's
+gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
+"""
+
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from bitsparse.format import aligned, tile_grid
-from bitsparse.kernels.hopper import ptx, warp
-from bitsparse.kernels.hopper.matmul import Epilogue, matmul
+from bitsparse.format import aligned
+from bitsparse.matmul import Epilogue, matmul, ptx, tiles
+from bitsparse.matmul.tiles import Tile
 
-from .head import capped_exp
+from .. import reference
+from .head import add_product, capped_exp
+from .norm import load_wide
+
+_IGNORED = tl.constexpr(reference.IGNORED)
+_EXTRA_INPUTS = 8  # two for the bias, and zeros that keep rows a multiple of 16 bytes
 
 
-@gluon.jit
-def store_totals(parts: gl.tensor, totals: gl.tuple, place: gl.tuple, BAND: gl.constexpr) -> None:
-    """Adds up a band's four rows over the eight lanes that share them. `parts` has a row for each column of tiles."""
-    _, row, column, rows_left = place
-    lane = ptx.lane()
-    # Each exchange halves the rows that a lane is left with.
-    odd, upper = lane & 1 == 1, lane & 2 == 2
-    pairs: gl.tuple = ()
-    for i in gl.static_range(0, 4, 2):
-        given = ptx.from_lane(gl.where(odd, totals[i], totals[i + 1]), lane ^ 1)
-        pairs += (gl.where(odd, totals[i + 1], totals[i]) + given,)
-    own = gl.where(upper, pairs[1], pairs[0]) + ptx.from_lane(gl.where(upper, pairs[0], pairs[1]), lane ^ 2)
-    own += ptx.from_lane(own, lane ^ 4)
-    offset = 16 * BAND + (lane & 7)
-    at = parts + (column // 64).to(gl.int64) * (row + rows_left) + row + offset
-    ptx.store_word(at, own.to(gl.int32, bitcast=True), (lane & 7 < 4) & (offset < rows_left))
+class _Softmax(NamedTuple):
+    out: Tensor  # the left factor if there are targets, or else the logits
+    totals: Tensor  # in parts
+    targets: Tensor | None
+    hits: Tensor | None  # each token's logit for its target
+    SOFTCAP: gl.constexpr
 
 
 @gluon.jit
-def _store_and_total(
-    stage: gl.tensor, place: gl.tuple, operands: gl.tuple, COLUMNS: gl.constexpr, OPTIONS: gl.constexpr
-) -> None:
-    logits, parts, _ = operands
-    quads = warp.staged_tile(stage, place)
-    for q in gl.static_range(16):
-        warp.store_quad(logits, place, quads[q], q, COLUMNS)
+def _softmax(tile: Tile, operands: _Softmax) -> None:
+    DTYPE: gl.constexpr = operands.out.dtype.element_ty
+    top, own_rows = tile.row & -64, (ptx.lane(), ptx.lane() + 32)
+    if operands.targets is not None:
+        # Each lane also looks for the targets of two rows. Those loads are answered while it works on its quads.
+        wanted = [gl.load(operands.targets + gl.minimum(top + own, tile.rows - 1)) for own in own_rows]
+
+    quads = tiles.staged(tile)
     for band in gl.static_range(4):
         totals: gl.tuple = ()
-        for i in gl.static_range(4):
-            total = gl.to_tensor(0.0)
-            for pair in gl.static_range(4):
-                low, high = ptx.widen(quads[4 * band + i][pair], logits.dtype.element_ty)
-                total += capped_exp(low, OPTIONS[0])[0] + capped_exp(high, OPTIONS[0])[0]
+        for q in gl.static_range(4 * band, 4 * band + 4):
+            logits, total, left = ptx.widen_quad(quads[q], DTYPE), gl.to_tensor(0.0), ()
+            for j in gl.static_range(8):
+                e, root = capped_exp(logits[j], operands.SOFTCAP)
+                total += e
+                left += (e * (root * root * root),)
+            tiles.store_quad(
+                operands.out, tile, quads[q] if operands.targets is None else ptx.narrow_quad(left, DTYPE), q
+            )
             totals += (total,)
-        store_totals(parts, totals, place, band)
+        tiles.store_row_sums(operands.totals, totals, tile, band)
+
+    if operands.targets is not None:
+        for i in gl.static_range(2):
+            target, token = gl.maximum(wanted[i].to(gl.int32), 0), top + own_rows[i]
+            z = tiles.staged_value(tile, own_rows[i], target & 63) << 16
+            ptx.store_word(operands.hits + token, z, (target >> 6 == tile.column >> 6) & (token < tile.rows))
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor, softcap: float, *looked_for: Tensor) -> tuple[Tensor, Tensor]:
+    out, totals = x.new_empty(len(x), len(weight)), x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
+    targets, hits = looked_for or (None, None)
+    epilogue = Epilogue(_softmax, _Softmax(out, totals, targets, hits, gl.constexpr(softcap)))
+    matmul(aligned(x), weight, epilogue, b_by_rows=True, bias=bias)
+    return out, totals.sum(0)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
-    logits = x.new_empty(len(x), len(weight))
-    parts = x.new_empty(tile_grid(*logits.shape)[1], len(x), dtype=torch.float32)
-    epilogue = Epilogue(_store_and_total, (logits, parts), (softcap,))
-    matmul(aligned(x), aligned(weight), epilogue, b_by_rows=True, bias=aligned(bias))
-    return logits, parts.sum(0)
+    return _multiply(x, weight, bias, softcap)
+
+
+@triton.jit
+def right_factor_kernel(
+    x: tl.tensor,
+    targets: tl.tensor,
+    hits: tl.tensor,
+    totals: tl.tensor,
+    at_target: tl.tensor,
+    factors: tl.tensor,
+    folded: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    total = tl.load(totals + token)
+    e, root = capped_exp(tl.load(hits + token), SOFTCAP)
+    tl.store(at_target + token, (e - total) * (root * root * root))
+    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, SOFTCAP * SOFTCAP * SOFTCAP / total)
+    tl.store(factors + token, factor)
+    inputs = tl.where(column == WIDTH, 1.0, load_wide(x + token * WIDTH + column, column < WIDTH)) * factor
+    # The bias's second input is what rounding takes from its first.
+    inputs = tl.where(column == WIDTH + 1, factor - factor.to(tl.bfloat16).to(tl.float32), inputs)
+    tl.store(folded + token * INPUTS + column, inputs, mask=column < INPUTS)
+
+
+def factorize(
+    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The targets' logits, the totals, both factors, and x with its extra inputs times the right factor."""
+    (tokens, width), inputs = x.shape, x.size(1) + _EXTRA_INPUTS
+    at_target, folded = x.new_empty(tokens, 1), x.new_empty(tokens, inputs)
+    hits, right = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    left, totals = _multiply(x, weight, bias, softcap, targets, hits)
+    sizes = width, inputs, triton.next_power_of_2(inputs)
+    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *sizes, softcap)
+    left.scatter_(1, reference.columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
+    return hits, totals, left, right, folded
+
+
+def differentiate(
+    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each token's logit for its target, its softmax's total, and the parameters' gradients. x becomes its own."""
+    width, hits, totals = x.size(1), [], []
+    sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32)
+    for chunk in chunks:
+        hit, total, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
+        hits.append(hit)
+        totals.append(total)
+        torch.mul(torch.mm(left, weight, out_dtype=torch.float32), right[:, None], out=x[chunk])
+        add_product(sums, left.T, folded, fresh=chunk.start == 0)
+        del left  # before the next chunk's is made
+    return torch.cat(hits), torch.cat(totals), sums[:, :width], sums[:, width] + sums[:, width + 1]

@@ -200,6 +200,13 @@ def pairwise(OPERATION: gl.constexpr, a: gl.tensor, b: gl.tensor, DTYPE: gl.cons
 
 
 @gluon.jit
+def multiply_add(a: gl.tensor, b: gl.tensor, c: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+    CODE: gl.constexpr = f"fma.rn.{PAIR} $0, $1, $2, $3;"
+    return _pure(CODE, "=r,r,r,r", (a, b, c))
+
+
+@gluon.jit
 def narrow(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
     CODE: gl.constexpr = f"cvt.rn.{PAIR}.f32 $0, $2, $1;"
@@ -214,3 +221,21 @@ def widen(pair: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         low = pair.to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
         high = (pair >> 16).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
     return low, high
+
+
+@gluon.jit
+def widen_quad(quad: Quad, DTYPE: gl.constexpr) -> gl.tuple:
+    return widen(quad[0], DTYPE) + widen(quad[1], DTYPE) + widen(quad[2], DTYPE) + widen(quad[3], DTYPE)
+
+
+@gluon.jit
+def narrow_quad(values: gl.tuple, DTYPE: gl.constexpr) -> Quad:
+    quad: gl.tuple = ()
+    for i in gl.static_range(0, 8, 2):
+        quad += (narrow(values[i], values[i + 1], DTYPE),)
+    return quad
+
+
+@gluon.jit
+def root(value: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("sqrt.approx.ftz.f32 $0, $1;", "=f,f", (value,), gl.float32, is_pure=True, pack=1)

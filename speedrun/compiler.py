@@ -1,0 +1,66 @@
+"""The back end that torch.compile hands the model's graphs to.
+
+The tracer reads the code that the user wrote, and guards every Python value that it depends on. This module then puts
+stand-ins in for the pieces that they provably compute, and compiles the rest as it is.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+from speedrun import compat, lean, segments
+from speedrun.lean import mlp, pieces
+
+
+class Plan(NamedTuple):
+    """The settings that change a graph. Models with equal plans share their traces."""
+
+    lean: bool
+    compile: bool
+    ffn_cache: str | None  # None with lean, whose stand-ins read it as they run
+
+
+class Program(NamedTuple):
+    run: Callable[..., Any]  # of `lean.Options`, then the graph's inputs
+    pieces: Counter[str]
+
+
+def build(plan: Plan, module: fx.GraphModule, inputs: list[Any]) -> Program:
+    if not plan.lean and (plan.ffn_cache == "dense" or not torch.is_grad_enabled()):
+        whole = compat.inductor(module, inputs) if plan.compile else module
+        return Program(lambda options, *inputs: whole(*inputs), Counter())
+
+    graph = fx.Graph()  # the tracer still needs its own
+    options = graph.placeholder("lean_options")
+    graph.output(graph.graph_copy(module.graph, {}))
+    module = fx.GraphModule(module, graph)
+    counts = lean.stand_in(graph, options) if plan.lean else _cache_mlps(plan, module, options)
+    if plan.compile:
+        segments.compile_between(module, set(options.users))
+    module.recompile()
+    return Program(module.forward, counts)
+
+
+def _cache_mlps(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Counter[str]:
+    """Without lean, only the MLPs change: they become `bitsparse.ffn` or a checkpoint, compiled with all the rest."""
+    graph, count = module.graph, 0
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        handle = graph.call_function(mlp.handle_of, (options,))
+        sign_packing = graph.call_function(getattr, (options, "sign_packing"))
+    for piece, match, place in pieces.found(graph, pieces.BARE_MLPS):
+        with graph.inserting_before(place):
+            if plan.ffn_cache == "bitsparse":
+                call = graph.call_function(mlp.packed, (handle, sign_packing), pieces.arguments_of(piece, match))
+            else:
+                inner, inputs, _ = segments.outline(module, sorted(match.nodes))
+                module.add_module(f"mlp_{count}", inner)
+                runner = compat.checkpoint_operator() if plan.compile else checkpoint
+                switches: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+                call = graph.call_function(runner, (graph.get_attr(f"mlp_{count}"), *inputs), switches)
+        pieces.replace(match, call)
+        count += 1
+    return Counter({"MLP": count})

@@ -1,0 +1,81 @@
+"""Compiles what lies between the stand-ins of a graph. Equal stretches, such as one in each block, compile once."""
+
+import itertools
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from speedrun import compat
+
+# The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
+_NOTHING_TO_FUSE = {"transpose", "flatten", "unflatten", "view", operator.getitem, F.scaled_dot_product_attention}
+_compiled: dict[Any, Callable[..., Any]] = {}
+
+
+def outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """A graph of these nodes alone, with the nodes that feed it and those of its own that others use."""
+    own, graph = set(nodes), fx.Graph()
+    sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in own)
+    inputs = [source for source in sources if source.op != "get_attr"]
+    copies = {source: graph.placeholder(f"input_{at}") for at, source in enumerate(inputs)}
+    for at, node in enumerate([*(source for source in sources if source.op == "get_attr"), *nodes]):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"value_{at}")
+        copies[node].meta = dict(node.meta)
+    for source in inputs:
+        copies[source].meta = {"example_value": compat.example(source)}
+    outputs = [node for node in nodes if not own.issuperset(node.users)]
+    graph.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule(module, graph), inputs, outputs
+
+
+def _compiled_at_first_call(module: fx.GraphModule) -> Callable[..., Any]:
+    """Only then are the inputs' strides known. The guards of the whole graph keep them the same from there on."""
+    run = None
+
+    def segment(*inputs: Any) -> Any:
+        nonlocal run
+        if run is None:
+            storages = [each.untyped_storage() for each in inputs if isinstance(each, Tensor)]
+            layouts = tuple(_layout(each, storages) if isinstance(each, Tensor) else each for each in inputs)
+            targets = tuple(module if node.op == "get_attr" else node.target for node in module.graph.nodes)
+            key = module.code, targets, layouts, compat.global_modes()
+            if key not in _compiled:
+                _compiled[key] = compat.inductor(module, list(inputs))
+            run = _compiled[key]
+        return run(*inputs)
+
+    return segment
+
+
+def _layout(tensor: Tensor, storages: list[torch.UntypedStorage]) -> tuple[Any, ...]:
+    shared_with = storages.index(tensor.untyped_storage())
+    kind = type(tensor), tensor.dtype, tensor.device, tensor.requires_grad
+    return *kind, tensor.shape, tensor.stride(), tensor.storage_offset(), shared_with
+
+
+def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
+    """Replaces each stretch of nodes between these calls with one call that runs it compiled."""
+    graph = module.graph
+
+    def is_fixed(node: fx.Node) -> bool:
+        return node in calls or (node.target is operator.getitem and node.args[0] in calls)
+
+    computing = [node for node in graph.nodes if node.op.startswith("call_")]
+    stretches = [list(nodes) for fixed, nodes in itertools.groupby(computing, is_fixed) if not fixed]
+    for nodes in stretches:
+        if all(node.target in _NOTHING_TO_FUSE for node in nodes):
+            continue
+        inner, inputs, outputs = outline(module, nodes)
+        with graph.inserting_before(nodes[-1].next):
+            call = graph.call_function(_compiled_at_first_call(inner), tuple(inputs))
+            for at, output in enumerate(outputs):
+                result = graph.call_function(operator.getitem, (call, at))
+                result.meta = output.meta
+                output.replace_all_uses_with(result)
+        for node in reversed(nodes):
+            graph.erase_node(node)

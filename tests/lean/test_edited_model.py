@@ -1,0 +1,161 @@
+"""An edit to train_gpt.py is what trains, and the pieces that it left alone keep their kernels."""
+
+from collections import Counter
+
+import pytest
+import torch
+from checks import error
+from models import batch, build, gradients
+
+from benchmarks import edits
+from benchmarks.edits import edited
+from speedrun import compat, report
+
+ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})
+FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.norm2(x))"
+ACTIVATION = "self.fc(x).relu().square()"
+ROTARY = "self.rotary = Rotary()"
+WINDOW = "attn_mask=torch.ones(q.size(2), q.size(2), dtype=torch.bool, device=q.device).tril().triu(-7)"
+NO_MLP = {"MLP": 0, "projection": 4}  # its last layer is a projection and an addition
+BARE_MLP = {"MLP": 0, "part of an MLP": 2}
+
+# Each edit, and the counts of pieces that it changes.
+EDITS = {
+    "half the stream": (
+        {FIRST: "x = 0.5 * x + self.attn(self.norm1(x))", SECOND: "return 0.5 * x + self.mlp(self.norm2(x))"},
+        {},
+    ),
+    "sliding window": ({"is_causal=True": WINDOW}, {}),
+    "tanh cap": ({"SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)": "SOFTCAP * (z / SOFTCAP).tanh()"}, {"head": 0}),
+    "half a cap": ({"SOFTCAP**2)": "SOFTCAP**2 + 1)"}, {"head": 0}),
+    "label smoothing": ({'reduction="sum"': 'reduction="sum", label_smoothing=0.1'}, {"head": 0}),
+    "gelu": ({ACTIVATION: "F.gelu(self.fc(x))"}, NO_MLP),
+    "cube": ({ACTIVATION: "self.fc(x).relu() ** 3"}, NO_MLP),
+    "other spellings": ({ACTIVATION: "F.relu(self.fc(x)) ** 2", FIRST: "x = self.attn(self.norm1(x)) + x"}, {}),
+    "other constants and sizes": (
+        {
+            "SOFTCAP = 15.0": "SOFTCAP = 3",
+            "torch.finfo(torch.float32).eps": "0.1",
+            "HEAD_DIM = 128": "HEAD_DIM = 64",
+            "ATTENTION_SCALE = 0.12": "ATTENTION_SCALE = 0.3",
+            "Linear(width, 4 * width)": "Linear(width, 8 * width)",
+            "Linear(4 * width, width": "Linear(8 * width, width",
+            ACTIVATION: "self.fc(x).relu()",
+        },
+        {},
+    ),
+    "no biases or gains": ({", self.bias.type_as(x))": ")", "(rms_norm(x) * self.gains)": "rms_norm(x)"}, {}),
+    "another rotary": ({"b * cos - a * sin": "b * cos + a * sin"}, {"qkv": 0}),
+    "another norm": (
+        {"rms_norm(x) * self.gains": "rms_norm(x) * (1 + self.gains)"},
+        {},
+    ),
+    "layer norm": (
+        {"(rms_norm(x) * self.gains)": "(rms_norm(x - x.mean(-1, keepdim=True)) + self.gains)"},
+        {"embedding": 0, "qkv": 0, "head": 0} | BARE_MLP,
+    ),
+    **{name: (changes, {}) for name, changes in edits.EDITS.items()},
+    "dropout": ({SECOND: "return x + F.dropout(self.mlp(self.norm2(x)), 0.3, self.training)"}, BARE_MLP),
+    "parallel branches": ({FIRST: "n = self.norm1(x)", SECOND: "return x + self.attn(n) + self.mlp(n)"}, {}),
+    "a norm changed in place": ({SECOND: "return x + self.mlp(self.norm2(x).mul_(2))"}, NO_MLP),
+    "a layer without gradients": (
+        {FIRST: "with torch.no_grad():\n            n = self.norm1(x)\n        x = x + self.attn(n)"},
+        {"qkv": 0},
+    ),
+    "the activation used twice": (
+        {f"return self.proj({ACTIVATION})": f"h = {ACTIVATION}\n        return self.proj(h) * h.mean()"},
+        {"MLP": 0},
+    ),
+    "tied and frozen weights": (
+        {ROTARY: f"{ROTARY}\n        self.v.weight = self.q.weight\n        self.k.weight.requires_grad_(False)"},
+        {},
+    ),
+    "a branch on the data": (
+        {SECOND: "return x + self.mlp(self.norm2(x)) if x.abs().max() > 1 else x"},
+        {"embedding": 0},
+    ),
+}
+
+
+def assert_plain_gradients(model, passes=2):
+    want, got = (gradients(model, rows=2, passes=passes, plain=plain) for plain in (True, False))
+    assert got.keys() == want.keys()
+    for name, grad in got.items():
+        assert error(grad, want[name]) < 1e-5, name
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_the_default_trains_the_edit(name):
+    changes, counts = EDITS[name]
+    model = build("cpu", edited(changes)).float()
+    assert_plain_gradients(model)
+    assert model.runner.pieces == Counter(dict(ALL) | counts)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"lean": False, "ffn_cache": cache} for cache in ("bitsparse", "checkpoint")] + [{"attention_cache": "recompute"}],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["gelu", "attention_gate"])
+def test_every_cache_trains_the_edit(name, settings):
+    model = build("cpu", edited(EDITS[name][0]), **settings).float()
+    assert_plain_gradients(model)
+    assert model.runner.pieces["MLP"] == (0 if name == "gelu" else 2)
+
+
+def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, monkeypatch):
+    compiled, inductor = [], compat.inductor
+    monkeypatch.setattr(compat, "inductor", lambda *arguments: compiled.append(1) or inductor(*arguments))
+    gradients(build(device, compile=True).float(), rows=2)
+    assert not compiled
+    model = build(device, edited({FIRST: "x = x.sin() + self.attn(self.norm1(x))"}), compile=True).float()
+    assert_plain_gradients(model)
+    assert len(compiled) == 1 and model.runner.pieces == ALL
+
+
+def test_the_log_names_each_piece_and_warns_of_an_mlp_without_bitsparse():
+    recipe = edited(EDITS["gelu"][0])
+    model = build("cpu", recipe).float()
+    gradients(model, rows=2)
+    *_, embedding, qkv, _, mlp, head, _, warning = report.pieces(model, recipe.Settings(num_layers=2), 2)
+    assert [line.split(":")[1].strip() for line in (embedding, qkv, mlp, head)] == [
+        "lean",
+        "lean",
+        "as written, compiled",
+        "lean",
+    ]
+    assert warning.startswith("warning: ffn_cache = bitsparse applies to 0 of 2 MLPs")
+
+
+def test_the_arena_follows_the_hidden_width():
+    wider = edited(EDITS["other constants and sizes"][0])
+    assert build("cpu", wider).arena.nbytes == 2 * build("cpu").arena.nbytes
+
+
+def test_a_hook_that_is_added_later_fires_and_takes_effect():
+    model, seen = build("cpu", edited({})).float(), {}
+    gradients(model, rows=2)
+    model.blocks[0].register_forward_hook(
+        lambda module, inputs, output: seen.update(stream=output.detach()) or 2 * output
+    )
+    model(*batch(2, "cpu"))
+    from_runner = seen.pop("stream")
+    assert_plain_gradients(model, passes=1)
+    assert error(from_runner, seen["stream"]) < 1e-5 and model.runner.pieces == ALL
+
+
+def test_a_python_value_that_keeps_changing_is_followed_and_named():
+    skipping = {"            x = block(x)": "            x = block(x) if self.step % 3 else x / (1 + self.step)"}
+    model = build("cpu", edited(skipping), num_layers=1).float()
+    for model.step in range(8):
+        assert_plain_gradients(model, passes=1)
+    assert model.runner.pieces["MLP"] == 1
+    assert any(note.startswith("GPT.trunk reads a Python value") for note in model.runner.news())
+
+
+def test_validation_runs_in_eval_mode():
+    recipe = edited(EDITS["dropout"][0])
+    model, inputs = build("cpu", recipe).float(), batch(2, "cpu")
+    loss = recipe.validation_pass(model, *inputs, rows=2)
+    assert model.training and error(loss, torch.nn.Module.__call__(model.eval(), *inputs)) < 1e-6

@@ -1,0 +1,118 @@
+"""A replayed pass gives what an eager one gives, whatever changes between passes."""
+
+import pytest
+import torch
+from checks import error
+from models import batch, build, gradients
+
+import train_gpt
+from benchmarks.edits import edited
+from bitsparse import backends
+from speedrun import replay
+
+SECOND = "return x + self.mlp(self.norm2(x))"
+REPLAYED = "passes are replayed as CUDA graphs"
+
+
+@pytest.fixture(autouse=True)
+def fused(monkeypatch):
+    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: True)
+
+
+def pair(recipe=train_gpt, **settings):
+    return [build("cuda", recipe, replay=replays, **settings) for replays in (False, True)]
+
+
+def assert_alike(want, got):
+    assert got.keys() == want.keys()
+    for name, grad in got.items():
+        assert error(grad, want[name]) < 2e-3, name  # sums are taken in no fixed order
+
+
+def assert_same_passes(models, passes=4):
+    assert_alike(*(gradients(model, passes=passes) for model in models))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings", [{}, {"attention_cache": "recompute"}, {"lean": False}, {"lean": False, "ffn_cache": "dense"}], ids=str
+)
+def test_accumulation_as_the_density_and_the_misses_change(settings):
+    models, misses = pair(arena_density=0.3, **settings), []
+    for shift in (0, -3, 4):
+        for model in models:
+            for mlp in train_gpt.mlps_of(model):
+                mlp.fc.bias.data += shift
+        assert_same_passes(models)
+        misses.append(models[1].arena and models[1].arena.stats().missed_tiles)
+    assert models[1].runner.news() == [REPLAYED] and not models[0].runner.news()
+    assert models[1].arena is None or misses[1] == 0 < misses[0] < misses[2]
+    assert models[1].runner.replay_bytes() > 0 < replay.idle_bytes()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_dropout_draws_anew_in_each_replay(compile):
+    models = pair(
+        edited({SECOND: "return x + F.dropout(self.mlp(self.norm2(x)), 0.5, self.training)"}), compile=compile
+    )
+    assert_same_passes(models, passes=5)
+    first, second = (train_gpt.forward_backward(models[1], *batch(8, "cuda")) for _ in range(2))
+    assert first != second and models[1].runner.news() == [REPLAYED]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("step", "replayed"), [(float, False), (lambda step: torch.tensor(step, device="cuda"), True)])
+def test_an_edit_that_depends_on_the_step_and_the_data(step, replayed):
+    loss = "self.loss(self.trunk(tokens) * (1 + self.step) * (tokens[..., None] > 99), targets) * (1 + self.step)"
+    models = pair(edited({"self.loss(self.trunk(tokens), targets)": loss}))
+    for at in range(4):
+        for model in models:
+            model.step = step(at)
+        assert_same_passes(models)
+    news = models[1].runner.news()
+    assert news == [REPLAYED] if replayed else any("keeps changing" in note for note in news)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("return x + self.mlp(self.norm2(x)) if x.abs().max() > 1 else x", "not traced as one graph"),
+        ("return x + self.mlp(self.norm2(x)) * torch.rand(())", "on the CPU"),
+        ("return x + self.mlp(self.norm2(x)) * torch.tensor([0.5] * 256, device='cuda').type_as(x)", ""),
+    ],
+)
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(change, reason):
+    models = pair(edited({SECOND: change}))
+    assert_same_passes(models)
+    (note,) = models[1].runner.news()
+    assert note.startswith("passes are not replayed, because") and reason in note
+
+
+@pytest.mark.gpu
+def test_other_uses_of_a_replayed_pass():
+    models, results = pair(arena_density=0.3), []
+    assert_same_passes(models)
+    for model in models:
+        held = {name: parameter.grad for name, parameter in model.named_parameters()}
+        model.zero_grad()  # the old gradients are still held, so they must stay as they are
+        first, second = (train_gpt.forward(model, *batch(8, "cuda", seed)) for seed in (7, 8))
+        (first + 2 * second).backward()
+        asked = torch.autograd.grad(train_gpt.forward(model, *batch(8, "cuda")), model.proj.weight)[0]
+        results.append([held, {name: parameter.grad for name, parameter in model.named_parameters()}, {"": asked}])
+    for want, got in zip(*results, strict=True):
+        assert_alike(want, got)
+    for model in models:
+        model.proj.weight.data = 2 * model.proj.weight.data
+    assert_same_passes(models)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [(lambda x: x.sin(), "on the CPU"), (lambda x: x.sin() if x.sum() > 0 else x, "not traced as one graph")],
+)
+def test_obstacles_are_found_in_the_trace(function, reason):
+    found = []
+    torch.compile(function, backend=lambda module, _: found.append(replay.obstacle(module)) or module)(torch.ones(2))
+    assert reason in found[0]

@@ -1,0 +1,51 @@
+"""The trainer chooses a microbatch that fits, and keeps to one that the user names."""
+
+import pytest
+import torch
+
+from speedrun import fitting
+from train_gpt import Settings
+
+import toy
+
+
+def order(world_size=1, **settings):
+    found = fitting.choices(Settings(**settings), world_size)
+    return [(each.settings.microbatch_seqs, each.settings.attention_cache, each.head_chunk) for each in found]
+
+
+def test_the_head_shrinks_first_then_the_microbatch_and_recomputing_comes_before_small_ones():
+    assert order()[:4] == [(64, "keep", 8192), (64, "keep", 4096), (64, "keep", 2048), (32, "keep", 8192)]
+    pairs = list(dict.fromkeys(choice[:2] for choice in order()))
+    assert pairs[2:8] == [
+        (16, "keep"),
+        (64, "recompute"),
+        (32, "recompute"),
+        (16, "recompute"),
+        (8, "keep"),
+        (8, "recompute"),
+    ]
+    assert order()[-1] == (1, "recompute", 1024) and order(world_size=128)[0] == (4, "keep", 4096)
+    assert order(lean=False) == [(rows, "keep", 8192) for rows in (64, 32, 16, 8, 4, 2, 1)]
+
+
+def test_a_microbatch_that_the_user_names_is_the_only_choice():
+    assert {choice[:2] for choice in order(microbatch_seqs=24)} == {(16, "keep")}
+
+
+@pytest.mark.gpu
+def test_under_a_cap_a_run_takes_a_smaller_microbatch_and_gives_the_same_loss(tmp_path):
+    sizes = {"vocab_size": 4096, "num_layers": 4, "model_dim": 256, "seq_len": 1024, "batch_tokens": 65536}
+    settings = toy.tiny_run(tmp_path, **sizes, val_tokens=4096, steps=3, lean=True)
+    toy.write_tokens(tmp_path / "train_0.bin", 3 * 65536 + 1, 0, 64)
+    toy.write_tokens(tmp_path / "val_0.bin", 4097, 1, 64)
+    runs, logs = [settings | {"memory_cap_gb": cap, "out_dir": f"{tmp_path}/{cap}"} for cap in (0, 0.7)], []
+    try:
+        for run in runs:
+            toy.train_here(run, torch.device("cuda", 0))
+            logs.append((tmp_path / str(run["memory_cap_gb"]) / "log.txt").read_text())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert ["\nmicrobatch: 64 rows" in log for log in logs] == [True, False]
+    assert toy.losses(runs[1], "train_loss") == pytest.approx(toy.losses(runs[0], "train_loss"), rel=2e-3)
+    assert max(row["peak_mib"] for row in toy.rows(runs[1]) if "peak_mib" in row) < 0.7 * 1024
