@@ -100,7 +100,7 @@ def started(jobs: Mapping[Name, Callable[[], Any]], workers: int) -> Iterator[di
     pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn"))
     threads = max(1, min(4, 2 * (os.cpu_count() or 1) // min(workers, len(jobs))))
     try:
-        yield {name: pool.submit(_work, job, threads) for name, job in jobs.items()}
+        yield {name: pool.submit(work, job, threads) for name, job in jobs.items()}
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -125,7 +125,7 @@ def ahead(jobs: Mapping[str, Callable[[], object]], settings: Settings) -> None:
         raise Refusal(f"could not compile {', '.join(sorted(failed))}; the warnings above say why")
 
 
-def _work(job: Callable[[], Any], threads: int) -> Any:
+def work(job: Callable[[], Any], threads: int) -> Any:
     from torch._inductor import async_compile, config
 
     config.compile_threads = threads

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 
 import bitsparse
@@ -14,6 +15,8 @@ from benchmarks import blocks, compiling, footprint, packers, plot, timer
 from benchmarks.record import Record, own_device
 from bitsparse import backends
 from bitsparse.backends import kernel_path, tile_backend
+from bitsparse.format import Tiles, new_index, new_store, tile_count
+from bitsparse.hidden import Up
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
 
@@ -33,6 +36,7 @@ class Settings(compiling.Settings):
     )
     path_rows: tuple[int, ...] = setting((), "rows at which each block is also timed on either Hopper path")
     block_nonzero: float = setting(0.18, "nonzero share of the blocks' activations", least=0.001, most=0.999)
+    held_processors: int = setting(16, "processors that another kernel holds while a matmul is timed", least=1)
     repeats: int = setting(15, "timed rounds; plain PyTorch and CSR get a fifth of them", least=1)
     out_dir: str = setting("records/kernels", "folder of the record")
 
@@ -153,6 +157,33 @@ def measure_paths(settings: Settings, block: tuple[int, int, int, int]) -> list[
     ]
 
 
+def measure_sharing(settings: Settings, block: tuple[int, int, int, int]) -> list[plot.Row]:
+    """The up projection alone, and while another kernel holds some processors, as NCCL's all-reduce does."""
+    (rows, width, hidden, _), device = block, own_device()
+    if kernel_path(rows, width, hidden, torch.bfloat16, device) != "hopper-fused":
+        return []
+    from benchmarks.holding import hold
+
+    w_up, _, b_up, _ = blocks.random_weights(width, hidden, settings.block_nonzero, device, down_bias=False)
+    up = Up(blocks.normal(rows, width, device=device), w_up.detach(), None if b_up is None else b_up.detach())
+    store = new_store(blocks.roomy_bytes(rows, hidden, settings.block_nonzero) // 16 * 16, device)
+    tiles = Tiles(*new_index(tile_count(rows, hidden), up.x), store, False)
+    arms = {"bitsparse": partial(backends.up_and_pack, up, tiles, True), "cublas": partial(F.linear, *up)}
+    runs = {(arm, held): run for arm, run in arms.items() for held in (0, settings.held_processors)}
+
+    def timed(run: Callable[[], object], held: int) -> float:
+        store.counters.zero_()
+        return timer.time_ms(run, device, head_start=True, meanwhile=partial(hold, held))
+
+    rounds = [{name: timed(run, name[1]) for name, run in runs.items()} for _ in range(1 + settings.repeats)]
+    times = {name: timer.summary([each[name] for each in rounds[1:]]) for name in runs}
+    return [
+        {"arm": arm, **block_row(block), "kind": "sharing", "held_processors": held, **time}
+        | {"ratio_to_alone": time["ms"] / times[arm, 0]["ms"]}
+        for (arm, held), time in times.items()
+    ]
+
+
 def block_row(block: tuple[int, int, int, int]) -> plot.Row:
     return {"kind": "block", **dict(zip(("rows", "width", "hidden", "biases"), block, strict=True))}
 
@@ -228,6 +259,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ({"arm": "all", **block_row(block)}, partial(measure_block, settings, block))
                 for block in settings.blocks
             ]
+            for block in settings.blocks:
+                what = {"arm": "all", **block_row(block), "kind": "sharing"}
+                groups.append((what, partial(measure_sharing, settings, block)))
             for block in [(rows, *block[1:]) for block in settings.blocks for rows in settings.path_rows]:
                 what = {"arm": "all", **block_row(block), "kind": "path"}
                 groups.append((what, partial(measure_paths, settings, block)))

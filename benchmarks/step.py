@@ -1,19 +1,22 @@
 """Forward and backward of the whole model in every arm, as the trainer compiles it, and the optimizer step."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import train_gpt
-from benchmarks import compiling, footprint, gpt, plot, timer
+from benchmarks import cases, compiling, footprint, gpt, plot, timer
 from benchmarks.record import Record, own_device
 from bitsparse.ops import kernel_path
-from speedrun import ranks
+from speedrun import memory, ranks
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
 from train_gpt import GPT
@@ -22,12 +25,9 @@ OPTIMIZER_ARMS = "optimizer_one_at_a_time", "optimizer"
 
 
 @dataclass(frozen=True)
-class Settings(gpt.Settings):
+class Settings(cases.Settings):
     arms: tuple[gpt.Arm, ...] = setting(("original", "checkpoint", "bitsparse"), "arms to measure")
-    rows: int = setting(64, "rows of the pass that is timed", least=2)
-    few_rows: int = setting(8, "rows of the second pass, which gives the MiB a token", least=1)
-    arena_density: float = setting(0.25, "arena size, as in the trainer", least=0, most=1)
-    repeats: int = setting(12, "timed rounds", least=1)
+    few_rows: int = setting(8, "rows of the second pass, which gives the MiB per token", least=1)
     out_dir: str = setting("records/step", "folder of the record")
 
     def __post_init__(self) -> None:
@@ -45,54 +45,48 @@ def memory_at(settings: Settings, model: GPT, stream: Tensor, rows: int) -> dict
     return gpt.memory_of_pass(model, batch)
 
 
-def memory_at_few_rows(settings: Settings, arm: gpt.Arm, source: str) -> dict[str, Any]:
-    """A job: this pass is never timed, so the worker that compiles it measures it too."""
-    device = own_device()
-    model = gpt.build(settings, arm, gpt.load_weights(settings, source, device), device)
-    stream = gpt.text(settings, settings.few_rows * settings.seq_len, device)
-    return memory_at(settings, model, stream, settings.few_rows)
-
-
 def compile_job(settings: Settings, arm: gpt.Arm, rows: int) -> Callable[[], None]:
     return partial(gpt.compile_trainer, settings.trainer(arm), rows)
 
 
 def compile_jobs(settings: Settings) -> dict[str, Callable[[], None]]:
-    arms = [arm for arm in settings.arms if settings.compiles_whole(arm) or arm in gpt.LEAN_COMPILED]
-    sizes = [(arm, rows) for arm in arms for rows in (settings.rows, settings.few_rows) if settings.compile]
+    arms = [arm for arm in settings.arms if settings.compiles_whole(arm)]
+    sizes = [(arm, rows) for arm in arms for rows in (settings.rows, settings.few_rows)]
     jobs = {f"{arm}, {rows} rows": compile_job(settings, arm, rows) for arm, rows in sizes}
     return jobs | gpt.kernel_jobs(settings, settings.arms)
 
 
-def measure_passes(settings: Settings, source: str, weights: gpt.Weights, stream: Tensor, record: Record) -> None:
-    device, batch = stream.device, gpt.as_rows(stream, settings.rows, settings.seq_len)
-    jobs: dict[tuple[gpt.Arm, int], Callable[[], Any]] = {}
-    for arm in filter(settings.compiles_whole, settings.arms):
-        jobs[arm, settings.rows] = compile_job(settings, arm, settings.rows)
-        jobs[arm, settings.few_rows] = partial(memory_at_few_rows, settings, arm, source)
-    for arm in settings.arms:
-        if settings.compile and arm in gpt.LEAN_COMPILED:
-            jobs[arm, settings.rows] = compile_job(settings, arm, settings.rows)
+def floor_ms(model: GPT, batch: Tensor) -> float:
+    """The time that the matmuls and attention of one pass take on the device, by the profiler."""
+    with torch.profiler.profile(acc_events=True) as profile:
+        gpt.one_pass(model, batch)
+        timer.time_ms(int, batch.device)  # waits for the device
+    heavy = [
+        e for e in profile.key_averages() if e.key in ("aten::mm", "aten::addmm") or "::_scaled_dot_product" in e.key
+    ]
+    return sum(e.device_time_total if batch.is_cuda else e.cpu_time_total for e in heavy) / 1000
 
-    with compiling.started(jobs, settings.workers) as futures:
-        models = {arm: gpt.build(settings, arm, weights, device) for arm in settings.arms}
-        nonzero, few = gpt.nonzero(settings, weights, stream), {}
-        for arm, model in models.items():
-            if not settings.compiles_whole(arm):
-                record.say(f"{arm}: {settings.few_rows} rows")
-                few[arm] = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
-        record.say("waiting for the compilers")
-        few |= {arm: found for (arm, _), found in compiling.results(futures).items() if found}
+
+def measure_passes(
+    settings: Settings, weights: gpt.Weights, stream: Tensor, record: Record, others: Sequence[Future]
+) -> None:
+    """Nothing is timed until the `others` are done."""
+    device, batch = stream.device, gpt.as_rows(stream, settings.rows, settings.seq_len)
+    models = {arm: gpt.build(settings, arm, weights, device) for arm in settings.arms}
+    nonzero, few = gpt.nonzero(settings, weights, stream), {}
+    for arm, model in models.items():
+        record.say(f"{arm}: {settings.few_rows} rows")
+        few[arm] = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
+        record.attempt(partial(compiling.without_running, partial(gpt.one_pass, model, batch)))
+    wait(others)
 
     rows = {}
     for arm, model in models.items():
-        if arm not in few:
-            few[arm] = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
         compiling.make_room_to_tune(device)
         full = record.attempt(partial(memory_at, settings, model, stream, settings.rows))
         row = {"arm": arm, "kind": "pass", "rows": settings.rows, **full, **footprint.fit([few[arm], full]), **nonzero}
         row |= {f"few_rows_{key}": value for key, value in few[arm].items()}
-        if model.arena is not None:
+        if model.arena is not None and not arm.endswith("portable"):
             sizes = batch[0].numel(), settings.model_dim, 4 * settings.model_dim
             row["kernel_path"] = kernel_path(*sizes, torch.bfloat16, device)
         rows[arm] = record.add(row)
@@ -104,6 +98,8 @@ def measure_passes(settings: Settings, source: str, weights: gpt.Weights, stream
     for arm, time in (times or {}).items():
         ratio = {"ratio": time["ms"] / times["original"]["ms"]} if times and "original" in times else {}
         record.amend(rows[arm], time | ratio)
+    if times and "original" in times:
+        record.add({"arm": "original", "kind": "floor", "ms": floor_ms(models["original"], batch)})
 
 
 def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) -> dict[str, Any]:
@@ -125,34 +121,67 @@ def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) ->
         return timer.in_turns(dict(zip(OPTIMIZER_ARMS, steps, strict=True)), stream.device, settings.repeats)
 
 
+def draw_trade(axes: Axes, passes: Sequence[plot.Row], floors: Sequence[plot.Row]) -> None:
+    points = sorted(
+        (row["mib_per_token"], row["ms"], row["arm"]) for row in passes if {"ms", "mib_per_token"} <= row.keys()
+    )
+    for at, (slope, ms, arm) in enumerate(points):
+        axes.scatter(slope, ms, 60, plot.style(arm)["color"], marker=plot.style(arm)["marker"])
+        axes.annotate(arm, (slope, ms), (7, 5 if at % 2 else -11), textcoords="offset points", fontsize=9)
+    for floor in floors:
+        axes.axhline(floor["ms"], color="#666666", linestyle=":", label="matmuls and attention alone")
+        axes.legend(loc="lower right", fontsize=9)
+    axes.set(xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * max((point[0] for point in points), default=1)))
+    axes.grid(alpha=0.3)
+
+
 def draw(results: plot.Results) -> Figure:
-    settings, passes = results["settings"], plot.select(results["rows"], kind="pass")
+    settings, rows = results["settings"], results["rows"]
     title = f"Forward and backward of {settings['rows']} × {settings['seq_len']:,} tokens, arena counted"
-    figure, (time, peak, slope, optimizer) = plot.panels(results, title, 2, 2)
-    figure.set_figwidth(12)
-    plot.bars(time, passes, "ms", "Time, ms", 1, "original")
-    plot.bars(peak, passes, "peak_mib", "Peak allocated, MiB", 0, "original")
-    plot.bars(slope, passes, "mib_per_token", "MiB a token", 3, "original")
-    steps = plot.select(results["rows"], kind="optimizer")
-    plot.bars(optimizer, steps, "ms", "Optimizer step, ms", 1, OPTIMIZER_ARMS[0])
-    optimizer.set_ylim(3, -2)
+    figure, (trade, others) = plot.panels(results, title, 1, 2)
+    figure.set_size_inches(9, 9)
+    others.get_gridspec().set_height_ratios([2, 1])  # type: ignore[union-attr]
+    draw_trade(trade, plot.select(rows, kind="pass"), plot.select(rows, kind="floor"))
+    ratios = [row for row in plot.select(rows, kind="case", arm="lean_bitsparse") if "ratio" in row]
+    plot.bars(others, ratios, "ratio", "The default's time over the original's, at other sizes and with edits", 2)
+    others.set_yticks(range(len(ratios)), [row["case"].replace("_", " ") for row in ratios])
     return figure
 
 
+def measure_all(settings: Settings, record: Record) -> None:
+    device = own_device()
+    with ExitStack() as stack:
+        preparing, measure_case = stack.enter_context(cases.started(settings))
+        compiled = stack.enter_context(compiling.started(compile_jobs(settings), settings.workers))
+        source = stack.enter_context(gpt.trained(settings, device))
+        sources = dict.fromkeys(settings.cases, source)
+        if "large_model" in sources:
+            sources["large_model"] = stack.enter_context(gpt.trained(cases.sized(settings, "large_model"), device))
+        record.say("waiting for the compilers")
+        compiling.results(compiled)
+        stream = gpt.text(settings, settings.rows * settings.seq_len, device)
+        weights = gpt.load_weights(settings, source, device)
+        measure_passes(settings, weights, stream, record, preparing)
+        times = record.attempt(partial(optimizer_times, settings, weights, stream))
+        for arm in OPTIMIZER_ARMS:
+            record.add({"arm": arm, "kind": "optimizer", **times.get(arm, times)})
+        del weights
+        cases.free_memory()
+        for name in settings.cases:
+            found = record.attempt(partial(measure_case, name, sources[name]))
+            for row in found if isinstance(found, list) else [{"arm": "all", **found}]:
+                record.add({"arm": row["arm"], "kind": "case", "case": name, **row})
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    memory.configure_allocator()
     with exit_on_refusal(), compiling.configured():
-        settings, device = read_settings(Settings, argv), own_device()
+        settings = read_settings(Settings, argv)
         if settings.compile_only:
             compiling.ahead(compile_jobs(settings), settings)
             return
         with Record("step", settings, draw, argv) as record:
-            stream = gpt.text(settings, settings.rows * settings.seq_len, device)
-            with gpt.trained(settings, device) as source:
-                weights = gpt.load_weights(settings, source, device)
-                measure_passes(settings, source, weights, stream, record)
-            times = record.attempt(partial(optimizer_times, settings, weights, stream))
-            for arm in OPTIMIZER_ARMS:
-                record.add({"arm": arm, "kind": "optimizer", **times.get(arm, times)})
+            measure_all(settings, record)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,20 @@ Name = TypeVar("Name")
 _HEAD_START_CYCLES = 32_000_000  # over 16 ms: a slow host takes 5 to queue one block
 
 
-def time_ms(run: Callable[[], object], device: torch.device, head_start: bool = False) -> float:
-    """One call. With `head_start` the GPU spins while the host queues the work, so launching it is not counted."""
+def time_ms(
+    run: Callable[[], object], device: torch.device, head_start: bool = False, meanwhile: Callable[[], object] = int
+) -> float:
+    """One call. With `head_start` the GPU spins while the host queues the work, so launching it is not counted.
+
+    `meanwhile` may start work on another stream first.
+    """
     if device.type != "cuda":
         began = time.perf_counter()
         run()
         return 1000 * (time.perf_counter() - began)
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize(device)
+    meanwhile()
     if head_start:
         torch.cuda._sleep(_HEAD_START_CYCLES)
     start.record()

@@ -22,6 +22,7 @@ def toy(tmp_path):
 
 def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     flags = toy | {"init_from": "", "train_steps": 1, "train_rows": 2, "rows": 4, "few_rows": 2, "repeats": 1}
+    flags |= {"workers": 0, "cases": ["eighth_of_the_rows", "value_embeddings", "memory_cap"], "memory_cap_gb": 0}
     results = measure(step, tmp_path / "step", **flags)
     passes = by_arm(results, kind="pass")
     assert list(passes) == results["settings"]["arms"]
@@ -32,6 +33,12 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert sparse["arena_mib"] == 2 * sparse["few_rows_arena_mib"] == 0.25 * 64 * 512 * 2 / 2**20
     assert sparse["arena_miss_share"] > 0 and 0.4 < sparse["nonzero"] < 0.6 and sparse["kernel_path"] == "reference"
     assert [row["ms"] > 0 for row in by_arm(results, kind="optimizer").values()] == [True, True]
+    assert 0 < by_arm(results, kind="floor")["original"]["ms"]
+    edited, few = (by_arm(results, case=case) for case in ("value_embeddings", "eighth_of_the_rows"))
+    assert edited["lean_bitsparse"]["ratio"] == pytest.approx(edited["lean_bitsparse"]["ms"] / edited["original"]["ms"])
+    assert edited["lean_bitsparse"]["pieces"]["qkv"] == 1 and not edited["original"]["pieces"]
+    assert len(few["lean_bitsparse"]["gradient_error_ratios"]) == 19
+    assert by_arm(results, case="memory_cap")["lean_bitsparse_capped"]["choice"].startswith("microbatch: 32 rows")
 
 
 def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
@@ -47,13 +54,13 @@ def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
 
 
 def test_memory_fits_slopes_and_records_an_arm_that_runs_out(toy, tmp_path, monkeypatch):
-    def small_card(x, *parameters):
-        if x.size(1) > 16:
+    def small_card(model, batch):
+        if batch.size(2) > 16 and model.arena is None:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return dense_ffn(x, *parameters)
+        return one_pass(model, batch)
 
-    dense_ffn = train_gpt.dense_ffn
-    monkeypatch.setattr(train_gpt, "dense_ffn", small_card)
+    one_pass = gpt.one_pass
+    monkeypatch.setattr(gpt, "one_pass", small_card)
     arms = ["dense", "bitsparse", "lean_bitsparse", "lean_bitsparse_signpacked"]
     results = measure(memory, tmp_path / "memory", **toy, arms=arms, rows=2, lengths=[8, 16, 32], repeats=1)
     longest, fits = by_arm(results, length=32), by_arm(results, kind="fit")
@@ -66,7 +73,7 @@ def test_memory_fits_slopes_and_records_an_arm_that_runs_out(toy, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("arm", "cut", "graphs"), [("dense", "attention", 3), ("bitsparse", "block", 3), ("lean_checkpoint", "block", 1)]
+    ("arm", "cut", "graphs"), [("dense", "attention", 3), ("bitsparse", "block", 3), ("checkpoint", "block", 3)]
 )
 def test_pieces_give_the_models_gradients_and_compile_once_for_all_sizes(toy, arm, cut, graphs):
     settings, compiled = gpt.Settings(**toy), []

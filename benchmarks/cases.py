@@ -1,0 +1,187 @@
+"""The default against the original away from the recipe's own size and code. The step experiment records these.
+
+Each case has a process of its own. All of them compile at once, and then they are measured one at a time.
+"""
+
+import gc
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import train_gpt
+from benchmarks import compiling, edits, gpt, plot, timer
+from benchmarks.record import own_device
+from speedrun import checkpoints, ranks
+from speedrun.config import setting
+from speedrun.metrics import read_metrics
+from train_gpt import GPT
+
+Name = Literal[
+    "quarter_of_the_rows",
+    "eighth_of_the_rows",
+    "attention_gate",
+    "value_embeddings",
+    "residual_scalars",
+    "large_model",
+    "long_row",
+    "memory_cap",
+]
+ARMS: tuple[gpt.Arm, ...] = "original", "lean_bitsparse"
+
+
+@dataclass(frozen=True)
+class Settings(gpt.Settings):
+    rows: int = setting(64, "rows of the pass that is timed", least=2)
+    arena_density: float = setting(0.25, "arena size, as in the trainer", least=0, most=1)
+    repeats: int = setting(12, "timed rounds", least=1)
+    cases: tuple[Name, ...] = setting((), "other sizes and edits at which the default is set against the original")
+    memory_cap_gb: float = setting(5.0, "the cap of the case memory_cap", least=0)
+
+
+def sized(settings: Settings, name: Name) -> Settings:
+    """A large model has twice the depth and width, and a short run of its own. A long row has half of all tokens."""
+    if name == "large_model":
+        sizes: dict[str, Any] = {"num_layers": 2 * settings.num_layers, "model_dim": 2 * settings.model_dim}
+        sizes |= {"train_steps": -(-settings.train_steps // 3), "train_rows": -(-settings.train_rows // 8)}
+        return replace(settings, init_from="", **sizes)
+    return replace(settings, seq_len=settings.seq_len * settings.rows // 2) if name == "long_row" else settings
+
+
+class _Passes:
+    """Forward and backward, added up over as many passes as make `rows` of the recipe."""
+
+    def __init__(self, settings: Settings, name: Name) -> None:
+        own, device = sized(settings, name), own_device()
+        share = {"quarter_of_the_rows": 4, "eighth_of_the_rows": 8, "large_model": 4, "long_row": own.rows}.get(name, 1)
+        self.name, self.settings, self.rows = name, own, max(1, own.rows // share)
+        self.count = share if name.endswith("of_the_rows") else 1
+        self.batch = gpt.as_rows(gpt.text(own, self.rows * own.seq_len, device), self.rows, own.seq_len)
+        recipe: Any = edits.edited(edits.EDITS[name]) if name in edits.EDITS else train_gpt
+        with device:
+            self.models = {arm: recipe.build_model(replace(own.trainer(arm), replay=True), device) for arm in ARMS}
+        self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
+        compiling.without_running(partial(gpt.one_pass, self.models["original"], self.batch))
+        for _ in range(2):  # the second adds to gradients, which takes other kernels
+            train_gpt.forward_backward(self.models["lean_bitsparse"], *self.batch)
+        self.models["lean_bitsparse"].zero_grad()
+
+    def run(self, model: GPT) -> None:
+        for _ in range(self.count):
+            train_gpt.forward_backward(model, *self.batch)
+        model.zero_grad()
+
+    def measure(self, source: str) -> list[plot.Row]:
+        settings, device, rows = self.settings, self.batch.device, {}
+        self.models["original"].load_state_dict(checkpoints.read_weights(source)[0], strict=False)
+        compiling.make_room_to_tune(device)
+        for arm, model in self.models.items():
+            gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(self.batch[0].numel()))
+            for _ in range(4):  # until it is captured, if it is small enough for that
+                gpt.one_pass(model, self.batch)
+            sizes = {name: getattr(settings, name) for name in ("num_layers", "model_dim", "seq_len")}
+            rows[arm] = {"arm": arm, "rows": self.rows, **sizes, **gpt.memory_of_pass(model, self.batch)}
+            rows[arm] |= {"replayed": model.runner.replay_bytes() > 0, "pieces": dict(model.runner.pieces)}
+        runs = {arm: partial(self.run, model) for arm, model in self.models.items()}
+        times = timer.in_turns(runs, device, settings.repeats)
+        for arm, time in times.items():
+            rows[arm] |= {key: ms / self.count for key, ms in time.items()}
+            rows[arm]["ratio"] = time["ms"] / times["original"]["ms"]
+        if self.name == "eighth_of_the_rows":
+            rows["lean_bitsparse"] |= self.gradient_errors()
+        return list(rows.values())
+
+    def gradient_errors(self) -> dict[str, Any]:
+        """Each parameter's error against fp32, as a multiple of the original's."""
+
+        def gradients(model: GPT, loss: Tensor) -> dict[str, Tensor]:
+            loss.backward()
+            return {name: each.grad.double() for name, each in model.named_parameters() if each.grad is not None}
+
+        with self.batch.device:
+            exact = GPT(self.settings.trainer("dense"), None).float()
+        exact.load_state_dict(self.models["original"].state_dict())
+        truth = gradients(exact, nn.Module.__call__(exact, *self.batch))
+        theirs, ours = (gradients(model, train_gpt.forward(model, *self.batch)) for model in self.models.values())
+        ratios = {
+            name: ((ours[name] - want).norm() / (theirs[name] - want).norm()).item() for name, want in truth.items()
+        }
+        worst = max(ratios, key=ratios.__getitem__)
+        found = {"worst_gradient": worst, "worst_gradient_error_ratio": ratios[worst]}
+        return found | {"gradient_error_ratios": [[name, ratio] for name, ratio in ratios.items()]}
+
+
+class _Steps:
+    """The trainer itself from step 0, with the optimizers, with and without a cap and nothing else changed."""
+
+    def __init__(self, settings: Settings) -> None:
+        batch = settings.trainer("lean_bitsparse", 8 * settings.rows)
+        defaults = {name: getattr(train_gpt.Settings, name) for name in ("microbatch_seqs", "arena_density", "replay")}
+        free = replace(batch, **defaults, val_tokens=settings.rows * settings.seq_len, val_every=0, save_every=0)
+        self.runs = {
+            "lean_bitsparse": free,
+            "lean_bitsparse_capped": replace(free, memory_cap_gb=settings.memory_cap_gb),
+        }
+        for run in self.runs.values():
+            self.train(replace(run, steps=1))
+
+    def train(self, settings: train_gpt.Settings) -> plot.Row:
+        device = own_device()
+        with tempfile.TemporaryDirectory() as folder, ranks.joined(device):
+            if code := train_gpt.train(replace(settings, out_dir=folder), device):
+                raise SystemExit(code)
+            steps = [row for row in read_metrics(Path(folder) / "metrics.jsonl") if "train_loss" in row]
+            log = (Path(folder) / "log.txt").read_text(encoding="utf-8").splitlines()
+        free_memory()
+        medians = {key: statistics.median(row[key] for row in steps[-4:]) for key in ("step_ms", "tokens_per_s")}
+        choice = [line for line in log if line.startswith("microbatch: ")][-1]
+        return medians | {"peak_mib": max(row["peak_mib"] for row in steps), "choice": choice}
+
+    def measure(self, source: str) -> list[plot.Row]:
+        rows = [{"arm": arm, **self.train(replace(run, steps=6))} for arm, run in self.runs.items()]
+        return [row | {"share_of_uncapped": row["tokens_per_s"] / rows[0]["tokens_per_s"]} for row in rows]
+
+
+_prepared: dict[Name, _Passes | _Steps] = {}
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.empty_cache()
+
+
+def _prepare(settings: Settings, name: Name) -> None:
+    _prepared[name] = _Steps(settings) if name == "memory_cap" else _Passes(settings, name)
+
+
+def _measure(name: Name, source: str) -> list[plot.Row]:
+    return _prepared.pop(name).measure(source)
+
+
+@contextmanager
+def started(settings: Settings) -> Iterator[tuple[Sequence[Future], Callable[[Name, str], list[plot.Row]]]]:
+    """The cases' preparations, and a function that measures one on some weights once they are all done."""
+    if not settings.workers:
+        yield [], lambda name, source: _prepare(settings, name) or _measure(name, source)  # type: ignore[func-returns-value]
+        return
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in settings.cases}
+        futures = {name: pools[name].submit(compiling.work, partial(_prepare, settings, name), 2) for name in pools}
+
+        def measure(name: Name, source: str) -> list[plot.Row]:
+            futures[name].result()
+            return pools[name].submit(compiling.work, partial(_measure, name, source), 1).result()
+
+        yield list(futures.values()), measure
