@@ -154,7 +154,9 @@ def earlier_results(others: list[Trial], folder: Path) -> list[Result]:
 
 def differences(runs: list[plot.Row], arms: Sequence[str]) -> Iterator[plot.Row]:
     """Each arm against each one before it."""
-    losses = {arm: {run["seed"]: run.get("val_loss") for run in plot.select(runs, arm=arm)} for arm in arms}
+    losses: dict[str, dict[int, Any]] = {
+        arm: {run["seed"]: run.get("val_loss") for run in plot.select(runs, arm=arm)} for arm in arms
+    }
     whole = [arm for arm in losses if losses[arm] and None not in losses[arm].values()]
     for base, other in itertools.combinations(whole, 2):
         if seeds := sorted(losses[base].keys() & losses[other].keys()):
@@ -170,7 +172,7 @@ def draw(results: plot.Results) -> Figure:
     for number, (arm, own) in enumerate(plot.grouped(runs).items()):
         label = f"{arm}: {statistics.mean(run['val_loss'] for run in own):.4f} (n = {len(own)})"
         for run in own:
-            looks = {"color": f"C{number}", "linewidth": 1, "label": label if run is own[0] else None}
+            looks: dict[str, Any] = {"color": f"C{number}", "linewidth": 1, "label": label if run is own[0] else None}
             curves.plot(*zip(*((at["step"], at["val_loss"]) for at in run["curve"][1:]), strict=True), **looks)
             if shares := run.get("arena_miss_share_by_step"):
                 misses.plot(range(1, len(shares) + 1), shares, **looks)

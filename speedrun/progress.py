@@ -3,10 +3,9 @@
 import hashlib
 import random
 import re
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speedrun import checkpoints, optimizing, ranks, snapshot
+from speedrun import checkpoints, optimizing, ranks, snapshot, wandb_run
 from speedrun.errors import Refusal, require_finite
+from speedrun.logfile import read_starts
 from speedrun.optimizer_state import OptimizerState
 from speedrun.paths import user_path
 
@@ -29,7 +29,8 @@ class Progress:
     step: int = 0
     data: dict[str, Any] | None = None  # see Batch.position_after
     train_time_s: float = 0.0
-    wandb_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    wandb_id: str = field(default_factory=wandb_run.new_id)
+    arm: str = ""  # see wandb_run.arm_of
     seed: int = 0  # that of the run's first start. With the step and the rank, it is the whole random state
     source: dict[str, str] = field(default_factory=dict)  # see snapshot.digests
 
@@ -73,12 +74,19 @@ def _require_never_saved(out_dir: Path, as_written: str) -> None:
         raise Refusal(f"the run is in a folder named ~; pass --out_dir ./{as_written}, or move it to {out_dir}")
 
 
+def _logged_source(out_dir: Path) -> dict[str, str]:
+    """For the first release's checkpoints, which hold no digests. Rank 0 may be adding this start to the log."""
+    starts = read_starts(out_dir / "log.txt") if (out_dir / "log.txt").is_file() else []
+    return next((snapshot.digests(start.source) for start in reversed(starts) if start.said("saved ")), {})
+
+
 def starting_point(
     settings: Any, source: snapshot.Source | None = None
 ) -> tuple[Progress, checkpoints.Checkpoint | None, list[str]]:
     """Where a run with train_gpt's settings starts, the checkpoint if it resumes, and what the log should say."""
     out_dir = user_path(settings.out_dir)
-    fresh = Progress(seed=settings.seed, source=snapshot.digests(source or {}))
+    source = source or {}
+    fresh = Progress(arm=wandb_run.arm_of(settings, source), seed=settings.seed, source=snapshot.digests(source))
     if not _resumes(out_dir, settings.resume):
         _require_unused(out_dir)
         return fresh, None, []
@@ -94,10 +102,11 @@ def starting_point(
     for name, now in asdict(settings).items():
         if name != "resume" and (before := saved["settings"].get(name, getattr(type(settings), name, now))) != now:
             notes.append(f"changed: {name} from {before!r} to {now!r}")
-    if "source" in saved and (files := snapshot.differences(saved["source"], fresh.source)):
+    before = saved.get("source") or _logged_source(out_dir)
+    if before and (files := snapshot.differences(before, fresh.source)):
         notes.append(f"changed: the source of {files}")
     kept = {name: saved[name] for name in ("step", "data", "train_time_s", "wandb_id")}
-    return Progress(**kept, seed=saved.get("seed", saved["settings"]["seed"]), source=fresh.source), saved, notes
+    return replace(fresh, **kept, seed=saved.get("seed", saved["settings"]["seed"])), saved, notes
 
 
 class State:

@@ -64,7 +64,7 @@ class RunLog:
             self._rewind(out_dir / "metrics.jsonl", start.step)
             self._metrics = files.enter_context(_appending(out_dir / "metrics.jsonl"))
             expanded = settings | {"out_dir": os.path.expanduser(settings["out_dir"])}
-            self._wandb = WandbRun(expanded, start.wandb_id, out_dir.resolve().name, self.say)
+            self._wandb = WandbRun(expanded, start.wandb_id, out_dir.resolve().name, self.say, start.arm, source)
             self._files = files.pop_all()
 
     def __enter__(self) -> Self:

@@ -4,10 +4,11 @@ Importing torch takes seconds and kernels are imported later still, while people
 nothing slow, so a script can call `freeze` first of all.
 """
 
+import ast
 import hashlib
 import linecache
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, find_spec
@@ -19,14 +20,15 @@ Source = dict[str, str]  # the text of each file, by its path in the project
 
 
 def read(script: str | Path) -> Source:
-    """The script, then every file of both packages, as they were when this process first asked."""
+    """The script, both packages and the script's own modules, as they were when this process first asked."""
     return {name: text for name, (_, text) in _read(Path(script).resolve()).items()}
 
 
 def freeze(script: str | Path) -> None:
     """Read the source now, and from here on import what was read, whatever is saved over it."""
-    script = Path(script).resolve()
-    sys.meta_path.insert(0, _Finder((script.stem, *PACKAGES), dict(_read(script).values())))
+    files = _read(Path(script).resolve())
+    roots = tuple({name.partition("/")[0].removesuffix(".py") for name in files})
+    sys.meta_path.insert(0, _Finder(roots, dict(files.values())))
 
 
 def digests(source: Source) -> dict[str, str]:
@@ -47,7 +49,26 @@ def _read(script: Path) -> dict[str, tuple[Path, str]]:
         package = Path(spec.origin).parent
         modules = sorted(package.rglob("[!.]*.py"))  # editors keep locks and copies under hidden names
         paths |= {str(path.relative_to(package.parent)): path.resolve() for path in modules}
-    return {name: (path, decode_source(path.read_bytes())) for name, path in paths.items()}
+    files = {name: (path, decode_source(path.read_bytes())) for name, path in paths.items()}
+    for importer in (own := [script.name]):  # which grows
+        for path in _imported(files[importer][1], importer, script.parent):
+            if (name := str(path.relative_to(script.parent))) not in files:
+                files[name] = path.resolve(), decode_source(path.read_bytes())
+                own.append(name)
+    return files
+
+
+def _imported(text: str, name: str, root: Path) -> Iterator[Path]:
+    """The files below root that the import statements of one of them name, such as the user's own optimizer."""
+    for node in ast.walk(ast.parse(text, root / name)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                parts = [*(Path(name).parts[:-level] if level else ()), *module.split("."), *alias.name.split(".")]
+                place = root
+                for part in filter(None, parts):
+                    place /= part
+                    yield from (file for file in (place / "__init__.py", place.with_suffix(".py")) if file.is_file())
 
 
 class _Finder:

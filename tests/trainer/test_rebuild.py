@@ -71,6 +71,17 @@ def test_a_log_of_the_first_release_gives_that_release_and_its_losses(tmp_path, 
     assert again.val_loss == pytest.approx(logged.val_loss, abs=0.003)  # another CPU rounds otherwise
 
 
+def test_the_source_holds_the_users_own_modules(tmp_path):
+    own = {"train_gpt.py": "import json, wandb, mine\ndef later():\n    from ideas.new import Soap"}
+    own |= {"mine.py": "import train_gpt\nfrom plain import helper", "plain/helper.py": "", "ideas/__init__.py": ""}
+    own |= {"ideas/new.py": "from . import a\nfrom .b import *", "ideas/a.py": "", "ideas/b.py": ""}
+    for name, text in (own | {"unused.py": "", "ideas/unused.py": "", "wandb/run/files/a.py": ""}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    source = snapshot.read(tmp_path / "train_gpt.py")
+    assert {name: text for name, text in source.items() if not name.startswith(snapshot.PACKAGES)} == own
+
+
 def test_settings_stay_text_and_the_run_stays_in_its_folder(tmp_path):
     text = "a b\n'\"$(touch made)` é\\"
     settings = {"note": text, "rate": 1e-5, "out_dir": str(tmp_path / "old"), "resume": True, "wandb": "online"}

@@ -278,11 +278,13 @@ def test_init_from_takes_a_state_dict_a_checkpoint_or_a_run(unbroken, tmp_path, 
     )
 
 
-def test_format_1_still_resumes(tmp_path):
+def test_format_1_still_resumes(tmp_path, capsys):
     """The fixture is step 2 of toy.tiny_run, with most of each matrix zeroed so that it is small. Never remake it."""
     (tmp_path / "run").mkdir()
     fixture = Path(__file__).parent / "checkpoint_format_1.pt.xz"
     (tmp_path / "run" / "checkpoint_000002.pt").write_bytes(lzma.decompress(fixture.read_bytes()))
+    (tmp_path / "run" / "log.txt").write_bytes(lzma.decompress(fixture.with_name("log_51cb47b.txt.xz").read_bytes()))
     settings = toy.tiny_run(tmp_path, resume=True)
     toy.train_here(settings)
+    assert "changed: the source of train_gpt.py, " in capsys.readouterr().out
     assert toy.losses(settings, "val_loss") == pytest.approx([4.0896, 3.9971, 3.9354], abs=0.01)

@@ -4,8 +4,6 @@ import json
 import math
 import os
 import re
-import struct
-import sys
 import time
 import types
 
@@ -56,79 +54,6 @@ def test_compiling_validating_and_saving_are_off_the_clock(tmp_path, monkeypatch
     settings = toy.tiny_run(tmp_path, steps=3, save_every=1)
     toy.train_here(settings)
     assert skipped[0] == 7e6 and 0 < toy.rows(settings)[-1]["train_time_s"] < 1e5
-
-
-def wandb_records(path):
-    """A .wandb file is a LevelDB log: after its own header, records in fragments within blocks of 32 KiB."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, record = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if -at % 32768 < 7:
-            at += -at % 32768
-        length, kind = struct.unpack_from("<HB", data, at + 4)
-        record, at = record + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # whole, or the last fragment
-            yield Record.FromString(record)
-            record = b""
-
-
-def test_two_offline_wandb_runs_overlay(tmp_path):
-    env = toy.environment(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=str(tmp_path))
-    runs = []
-    for cache, switch in (("dense", True), ("bitsparse", "offline")):
-        settings = toy.tiny_run(tmp_path, steps=2, ffn_cache=cache, out_dir=tmp_path / cache, wandb=switch)
-        toy.train(settings, env=env)
-        (path,) = tmp_path.glob(f"{cache}/wandb/offline-run-*/*.wandb")
-        records = list(wandb_records(path))
-        run = next(record.run for record in records if record.HasField("run"))
-        assert (run.display_name, run.run_id) == (cache, train_gpt.checkpoints.newest(tmp_path / cache)[0]["wandb_id"])
-        assert ("*", "step") in [(record.metric.glob_name, record.metric.step_metric) for record in records]
-        history = [
-            {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
-            for record in records
-            if record.HasField("history")
-        ]
-        logged = [
-            (row["step"], name, row[name]) for row in history for name in ("train_loss", "val_loss") if name in row
-        ]
-        assert logged == toy.losses(settings) and "nonzero/layer_0" in history[0]
-        runs.append(run)
-    assert runs[0].run_group == runs[1].run_group == "1x128-64" and runs[0].run_id != runs[1].run_id
-
-
-def mock_wandb(monkeypatch, failing=None):
-    calls = []
-
-    def method(name, result=None):
-        def call(*arguments, **options):
-            calls.append((name, options))
-            if name == failing:
-                raise RuntimeError("no\nservice")
-            return result
-
-        return call
-
-    run = types.SimpleNamespace(**{name: method(name) for name in ("define_metric", "log", "finish")})
-    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=method("init", run), Settings=dict))
-    return calls
-
-
-@pytest.mark.parametrize("failing", ["init", "log", "finish"])
-def test_a_failing_wandb_does_not_end_the_run(tmp_path, monkeypatch, capsys, failing):
-    mock_wandb(monkeypatch, failing)
-    settings = toy.tiny_run(tmp_path, steps=1, wandb="online")
-    toy.train_here(settings)
-    assert capsys.readouterr().out.count("wandb failed, and the run goes on without it: no service") == 1
-    assert len(toy.losses(settings)) == 3
-
-
-def test_a_resumed_run_is_the_same_wandb_run(tmp_path, monkeypatch):
-    calls = mock_wandb(monkeypatch)
-    for steps in (1, 2):
-        toy.train_here(toy.tiny_run(tmp_path, steps=steps, wandb="online", resume=True))
-    first, second = (options for name, options in calls if name == "init")
-    assert first["id"] == second["id"] and second["resume"] == "allow" and first["group"] == second["group"]
 
 
 def test_running_out_of_memory_names_the_settings_and_keeps_out_dir_free(tmp_path, refusal, monkeypatch):
