@@ -1,7 +1,10 @@
 """Check that this machine can run the settings, before anything is downloaded or compiled."""
 
+import os
 import sys
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,22 +12,36 @@ import torch
 from bitsparse import needs
 from speedrun import ranks
 from speedrun.errors import Refusal
+from speedrun.memory import GIB
+
+CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check(settings: Any, local_ranks: int | None = None) -> None:
     """Refuses train_gpt's settings if something that they need is missing. A launcher says how many ranks it starts."""
     _refuse(needs.unusable_gpus())
     _check_temporary_folder()
-    if torch.cuda.is_available():
+    local_ranks, on_gpus = local_ranks or ranks.local_count(), torch.cuda.is_available()
+    if on_gpus:
         uses_triton = settings.ffn_cache == "bitsparse" or settings.lean or settings.compile
         plain = "; or do without kernels: --ffn_cache dense --lean false --compile false"
-        for index in range(min(local_ranks or ranks.local_count(), torch.cuda.device_count())):
+        for index in range(min(local_ranks, torch.cuda.device_count())):
             _refuse(needs.old_card(index) if uses_triton else None, plain)
             _refuse(needs.card_unknown_to_torch(index))
         _refuse(needs.no_triton() if uses_triton else None)
     elif settings.compile:
         inductors = ("clang++" if sys.platform == "darwin" else "g++",)
         _refuse(needs.no_compiler("CXX", inductors, "c++"), "; or pass --compile false")
+    _check_host_memory(settings, local_ranks, on_gpus)
+
+
+def host_memory() -> int:
+    """The machine's bytes, or the container's if it has fewer."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for limit in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no limit is written as "max"
+            sizes.append(int(limit.read_text()))
+    return min(sizes)
 
 
 def _refuse(problem: str | None, other_cure: str = "") -> None:
@@ -37,3 +54,15 @@ def _check_temporary_folder() -> None:
         tempfile.gettempdir()  # it writes a few bytes to each candidate
     except FileNotFoundError as error:
         raise Refusal(f"{error.strerror}; make room there, or name another folder in TMPDIR") from None
+
+
+def _check_host_memory(settings: Any, local_ranks: int, on_gpus: bool) -> None:
+    """A lower bound. Every rank draws the weights on the CPU, and without a GPU it keeps their gradients there too."""
+    width = settings.model_dim
+    weight_bytes = 4 * 12 * settings.num_layers * width**2 + (4 + 2) * settings.vocab_size * width
+    needed = local_ranks * weight_bytes if on_gpus else (2 * local_ranks + 1) * weight_bytes  # 1: optimizers' state
+    if needed > (there := host_memory()):
+        raise Refusal(
+            f"model_dim {width} with num_layers {settings.num_layers} needs at least {needed // GIB:,} GiB of main "
+            f"memory for {local_ranks} rank(s), and this machine has {there / GIB:,.1f}; lower model_dim or num_layers"
+        )

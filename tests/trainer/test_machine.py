@@ -37,6 +37,7 @@ def node(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100"])
 
     monkeypatch.setattr(needs, "_PCI_DEVICES", tmp_path / "bus")
+    monkeypatch.setattr(machine, "host_memory", lambda: 64 << 30)
     return make
 
 
@@ -124,3 +125,11 @@ def test_variables_that_describe_one_process_are_harmless(tmp_path, monkeypatch)
     settings = toy.tiny_run(tmp_path, steps=1)
     toy.train_here(settings)
     assert len(toy.losses(settings, "train_loss")) == 1
+
+
+def test_a_model_beyond_main_memory(refusal, tmp_path, monkeypatch):
+    assert "GiB of main memory" in refusal(*toy.flags(toy.tiny_run(tmp_path, model_dim=128000, num_layers=12)))
+    (tmp_path / "limit").write_text("1048576\n")
+    (tmp_path / "none").write_text("max\n")
+    monkeypatch.setattr(machine, "CONTAINER_LIMITS", [tmp_path / name for name in ("none", "limit", "absent")])
+    assert "lower model_dim or num_layers" in refusal(*toy.flags(toy.tiny_run(tmp_path)))
