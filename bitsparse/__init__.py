@@ -5,8 +5,10 @@ from .ffn import ffn
 from .packed import Packed, pack, unpack
 from .patching.estimate import BlockEstimate, estimate
 from .patching.patch import arena_stats, patch, unpatch
+from .patching.report import BlockReport, report
 from .patching.saved import pack_saved
+from .routed import routed_ffn
 
 __version__ = "0.1.0"
-__all__ = ["Arena", "ArenaStats", "Packed", "ffn", "pack", "unpack"]
-__all__ += ["BlockEstimate", "arena_stats", "estimate", "pack_saved", "patch", "unpatch"]
+__all__ = ["Arena", "ArenaStats", "Packed", "ffn", "pack", "routed_ffn", "unpack"]
+__all__ += ["BlockEstimate", "BlockReport", "arena_stats", "estimate", "pack_saved", "patch", "report", "unpatch"]

@@ -7,12 +7,12 @@ they have arrived by themselves, a pass or so late, and so never waits.
 
 import itertools
 import math
+import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ _LASTING_BLOCKS = 256  # or once this many blocks in a row find a reset missing,
 _arenas: "weakref.WeakValueDictionary[int, BaseArena]" = weakref.WeakValueDictionary()
 _ids = itertools.count()
 
+Label = TypeVar("Label")
+
 
 class ArenaStats(NamedTuple):
     """The pass since the last reset."""
@@ -38,56 +40,55 @@ class ArenaStats(NamedTuple):
     missed_tiles: int
 
 
+class Readings(Generic[Label]):
+    """Copies of counters on their way to the host. Looking at them makes no call to the device, so a capture may."""
+
+    def __init__(self) -> None:
+        self._copies: deque[tuple[Tensor, Label]] = deque()
+
+    def request(self, counters: Tensor, label: Label) -> None:
+        copy = torch.full(counters.shape, -1, dtype=counters.dtype, device="cpu", pin_memory=counters.is_cuda)
+        self._copies.append((copy.copy_(counters, non_blocking=True), label))
+
+    def arrived(self) -> list[tuple[list[int], Label]]:
+        """The oldest readings, as far as they are complete. No counter is ever negative."""
+        readings = ((copy.tolist(), label) for copy, label in self._copies)
+        return list(itertools.takewhile(lambda reading: min(reading[0]) >= 0, readings))
+
+    def take(self) -> list[tuple[list[int], Label]]:
+        """Like `arrived`, and forgets them. Freeing pinned memory does call the device."""
+        readings = self.arrived()
+        for _ in readings:
+            self._copies.popleft()
+        return readings
+
+
 class BaseArena:
-    """What `Arena` and the patch's arena share: a handle, readings of the demand, and one warning.
+    """What `Arena` and the patch's arenas share: a handle by which an op finds them.
 
     A block calls `_reserve` for a store to pack into and a tag to save, and in backward `_lookup` with that tag.
     """
-
-    device: torch.device
 
     def __init__(self) -> None:
         self._id = next(_ids)
         _arenas[self._id] = self
         # Custom ops take no objects, and an int would compile a graph for each arena.
         self.handle = torch.tensor([self._id], device="cpu")
-        self._readings: deque[tuple[Tensor, torch.cuda.Event | None, int]] = deque()
-        self._lost_blocks, self._warned = 0, False
 
-    def _reserve(self, tiles: int) -> tuple[Store, Tensor]:
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
+        """`mask` has a row for each tile, and `x` one for each row of the block."""
         raise NotImplementedError
 
     def _lookup(self, tag: Tensor) -> Store | None:
         raise NotImplementedError
 
-    def _request_reading(self, counters: Tensor, label: int) -> None:
-        copy = counters.to("cpu", non_blocking=True, copy=True)  # it lands in pinned memory
-        arrival = torch.cuda.current_stream(counters.device).record_event() if counters.is_cuda else None
-        self._readings.append((copy, arrival, label))
-
-    def _arrived_readings(self) -> Iterator[tuple[int, int]]:
-        """Each reading's demand in bytes, and its label, once and in order."""
-        while self._readings and ((arrival := self._readings[0][1]) is None or arrival.query()):
-            counters, _, label = self._readings.popleft()
-            yield counters.tolist()[CURSOR] * UNIT_BYTES, label
-
-    def _count_lookup(self, found: bool, cause: str) -> None:
-        self._lost_blocks = 0 if found else self._lost_blocks + 1
-        if self._lost_blocks == _LASTING_BLOCKS:
-            self._warn(cause)
-
-    def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            message = f"The BitSparse arena keeps missing, which costs time but leaves gradients right: {cause}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
 
 class Arena(BaseArena):
     """Holds the nonzero values that `ffn` keeps for backward. Call `reset()` between passes, outside compiled code.
 
-    With `nbytes=None` it starts empty and sizes itself at each reset from recent demand. Use it on one stream.
-    Once a CUDA graph has captured it, its size is fixed, and a pass in which it sees no block counts as a replay.
+    With `nbytes=None` it starts empty and sizes itself at each reset from recent demand. Threads and CUDA streams may
+    share it. Once a CUDA graph has captured it, its size is fixed, and a pass in which it sees no block counts as a
+    replay.
     """
 
     def __init__(self, nbytes: int | None = None, device: torch.device | str | int = "cuda") -> None:
@@ -97,8 +98,14 @@ class Arena(BaseArena):
         self._self_sizing, self.device = nbytes is None, torch.device(device)
         self._allocate(int(nbytes or 0))
         self.device = self._store.values.device  # with its index
-        self._pass = self._tiles = self._blocks = self._captured_pass = self._captured_tiles = 0
+        self._pass = self._tiles = self._blocks = self._captured_pass = self._captured_tiles = self._lost_blocks = 0
         self._demands: deque[int] = deque(maxlen=_LASTING_PASSES)
+        self._readings: Readings[bool] = Readings()  # labelled with whether they are of a whole pass
+        self._warned, self._lock = False, threading.Lock()
+        # Each op gets an alias of the counters, which dies when the op has launched its kernels.
+        self._in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # Those of this pass. The first is the one on which the counters were zeroed.
+        self._streams = [torch.cuda.current_stream(self.device)] if self.device.type == "cuda" else []
 
     @property
     def nbytes(self) -> int:
@@ -106,36 +113,82 @@ class Arena(BaseArena):
 
     def reset(self) -> None:
         """Start a new pass. A graph from before it can still run backward, by recomputing."""
-        if not is_capturing(self.device):
-            if self._tiles or self._captured_tiles:
-                self._request_reading(self._store.counters, True)
-            self._take_readings()
-            if self._resizes() and self._demands:
-                self._resize()
-        self._pass += 1
-        self._tiles = self._blocks = 0
-        self._store.counters.zero_()
+        with self._lock:
+            if self._in_use and self._captured_tiles:
+                raise RuntimeError("another thread is using this captured BitSparse arena: give each thread its own")
+            if not is_capturing(self.device):
+                self._gather_streams()
+                if self._tiles or self._captured_tiles:
+                    self._readings.request(self._store.counters, True)
+                self._take_readings()
+                if self._resizes() and self._demands:
+                    self._resize()
+            if self._in_use:  # The other thread keeps the old buffer until its op ends.
+                self._allocate(self.nbytes)
+                self._in_use.clear()
+            self._pass += 1
+            self._tiles = self._blocks = 0
+            self._store.counters.zero_()
 
     def stats(self) -> ArenaStats:
         """Use, demand and misses since the last reset. This waits for the device."""
         return read_stats(self._store.counters, self.nbytes, self._tiles or self._captured_tiles)
 
-    def _reserve(self, tiles: int) -> tuple[Store, Tensor]:
-        self._tiles += tiles
-        self._blocks += 1
-        if is_capturing(self.device):
-            self._captured_tiles = tiles + (self._captured_tiles if self._captured_pass == self._pass else 0)
-            self._captured_pass = self._pass
-        elif self._blocks >= _LASTING_BLOCKS:
-            if self._blocks % _LASTING_BLOCKS == 0:
-                self._request_reading(self._store.counters, False)
-            self._take_readings()
-        return self._store, torch.tensor([self._id, self._pass], device="cpu")
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
+        if self.device != x.device:
+            raise ValueError(f"the arena is on {self.device}, but x is on {x.device}")
+        tiles = mask.size(0)
+        with self._lock:
+            self._tiles += tiles
+            self._blocks += 1
+            if is_capturing(self.device):
+                self._captured_tiles = tiles + (self._captured_tiles if self._captured_pass == self._pass else 0)
+                self._captured_pass = self._pass
+            else:
+                self._join_stream()
+                if self._blocks % _LASTING_BLOCKS == 0:
+                    self._readings.request(self._store.counters, False)
+                if self._blocks >= _LASTING_BLOCKS:
+                    self._take_readings()
+            return self._store_for_an_op(), torch.tensor([self._id, self._pass], device="cpu")
 
     def _lookup(self, tag: Tensor) -> Store | None:
-        found = tag.tolist()[1] == self._pass
-        self._count_lookup(found, "it is reset between forward and backward. Reset it after backward")
-        return self._store if found else None
+        with self._lock:
+            if tag.tolist()[1] == self._pass:
+                self._lost_blocks = 0
+                return self._store_for_an_op()
+            self._lost_blocks += 1
+            if self._lost_blocks == _LASTING_BLOCKS:
+                self._warn("it is reset between forward and backward. Reset it after backward")
+            return None
+
+    def _store_for_an_op(self) -> Store:
+        counters = self._store.counters.detach()
+        self._in_use[id(counters)] = counters
+        return Store(self._store.values, counters)
+
+    def _join_stream(self) -> None:
+        """Orders the current stream after the last reset. Backward runs on its forward's stream, and so is covered."""
+        if self._streams and (stream := torch.cuda.current_stream(self.device)) not in self._streams:
+            stream.wait_stream(self._streams[0])
+            for tensor in self._store:
+                tensor.record_stream(stream)
+            self._streams.append(stream)
+
+    def _gather_streams(self) -> None:
+        """Orders the current stream after all that used the arena in this pass."""
+        self._join_stream()
+        if len(self._streams) > 1:
+            current = torch.cuda.current_stream(self.device)
+            for stream in self._streams:
+                current.wait_stream(stream)
+            self._streams = [current]
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            message = f"The BitSparse arena keeps missing, which costs time but leaves gradients right: {cause}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _allocate(self, nbytes: int) -> None:
         with torch.inference_mode(False):
@@ -152,7 +205,8 @@ class Arena(BaseArena):
             self._allocate(wanted)
 
     def _take_readings(self) -> None:
-        for demand, whole_pass in self._arrived_readings():
+        for counts, whole_pass in self._readings.take():
+            demand = counts[CURSOR] * UNIT_BYTES
             if whole_pass:
                 self._demands.append(demand)
                 if self._misses_last():

@@ -4,14 +4,17 @@ After an upgrade, look here first.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 REPLICATE = "_replicate_for_data_parallel"  # the method with which nn.DataParallel copies a module
 scaled_mm = torch._scaled_mm
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
+is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
 
 
@@ -24,9 +27,58 @@ def saved_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
+def in_backward() -> bool:
+    """Whether autograd is running. A forward that is called then is being recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs the callback when the backward pass in progress ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def stream_id(device: torch.device) -> int:
+    """Of the current stream, for a tenth of the host time that making a `torch.cuda.Stream` takes."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """When the compiler of torch 2.11 traces a direct call of this, it answers True whatever it is doing."""
+    return torch.compiler.is_exporting()
+
+
+def with_side_effects(function: Callable[..., None], *args: Any) -> None:
+    """Calls a function that sets attributes, which a compiled checkpoint would otherwise refuse."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+    else:
+        function(*args)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the result of `torch.compile`, or was compiled in place."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this lists a shared or missing child under each of its names."""
     return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own, by name."""
+    return module._parameters
 
 
 def has_hooks(layer: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """`ffn`: a ReLU or squared-ReLU feed-forward block that keeps its hidden activations packed."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -33,14 +33,9 @@ def ffn(
 
     `fp8` runs the matmuls in FP8 and keeps FP8 values. Unlike the rest, that changes the results.
     """
-    if activation not in ("relu", "relu2"):
-        raise ValueError(f"activation must be 'relu' or 'relu2', not {activation!r}")
-    squared = activation == "relu2"
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, w_up, w_down = x.to(dtype), w_up.to(dtype), w_down.to(dtype)
-        b_up, b_down = (None if bias is None else bias.to(dtype) for bias in (b_up, b_down))
-    _check(x, w_up, w_down, b_up, b_down)
+    squared = is_squared(activation)
+    x, w_up, w_down, b_up, b_down = autocast(x, w_up, w_down, b_up, b_down)
+    check_block(x, w_up, w_down, b_up, b_down)
 
     needs_hidden = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w_up, w_down, b_up))
     handle = None if arena is None else arena.handle
@@ -48,11 +43,34 @@ def ffn(
         return fp8_block(x, (w_up, w_down, b_up, b_down), handle, Options(squared, needs_hidden, sign_packing))
     if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
         return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
-    y = block(x.reshape(-1, x.shape[-1]), (w_up, w_down, b_up, b_down), handle, squared, sign_packing)
+    y = block(x.reshape(-1, x.shape[-1]), w_up, w_down, b_up, b_down, handle, squared, sign_packing)
     return y.view(*x.shape[:-1], w_down.shape[0])
 
 
-def _check(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None) -> None:
+def is_squared(activation: str) -> bool:
+    if activation not in ("relu", "relu2"):
+        raise ValueError(f"activation must be 'relu' or 'relu2', not {activation!r}")
+    return activation == "relu2"
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type in which a linear layer would multiply `x`."""
+    return torch.get_autocast_dtype(x.device.type) if _under_autocast(x) else x.dtype
+
+
+def autocast(x: Tensor, *parameters: Tensor | None) -> tuple[Any, ...]:
+    """The tensors as a linear layer would take them."""
+    if not _under_autocast(x):
+        return x, *parameters
+    dtype = compute_dtype(x)
+    return x.to(dtype), *[None if parameter is None else parameter.to(dtype) for parameter in parameters]
+
+
+def _under_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def check_block(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None) -> None:
     if x.dtype not in DTYPES:
         raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
     if x.ndim == 0 or w_up.ndim != 2 or w_down.ndim != 2:

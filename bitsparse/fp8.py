@@ -14,10 +14,11 @@ from torch import Tensor
 
 from . import compat
 from .backends import tile_backend
+from .dispatch import TAGS, refuse_double_backward
 from .format import MISS, MISSED, aligned, tile_count
 from .hidden import activate
 from .keeping import Kept, claim, empty_kept, release, reopen
-from .ops import plain_context, refuse_double_backward
+from .ops import plain_context
 from .reference import spread_over_values
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -63,7 +64,7 @@ def _activation(r: Scaled, squared: bool) -> Scaled:
     return Scaled((activate(r.data.float(), squared) / limit).to(E4M3), r.scale * r.scale * limit)
 
 
-@torch.library.custom_op("bitsparse::fp8_pack", mutates_args=())
+@torch.library.custom_op("bitsparse::fp8_pack", mutates_args=(), tags=TAGS)
 def _pack(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     with plain_context(r):
         tiles, tag = claim(handle, tile_count(*r.shape), r, sign_packing)
@@ -77,7 +78,7 @@ def _(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, ...
     return tuple(empty_kept(tile_count(*r.shape), r, exact=handle is None))
 
 
-@torch.library.custom_op("bitsparse::fp8_unpack", mutates_args=())
+@torch.library.custom_op("bitsparse::fp8_unpack", mutates_args=(), tags=TAGS)
 def _unpack(
     dy: Tensor, kept: list[Tensor], up: list[Tensor], b_up: Tensor | None, r_scale: Tensor, sign_packing: bool
 ) -> Tensor:

@@ -21,21 +21,21 @@ class Kept(NamedTuple):
 def claim(handle: Tensor | None, count: int, like: Tensor, sign_packing: bool) -> tuple[Tiles, Tensor]:
     """Somewhere to pack `count` tiles of `like`'s type, and the tag for them."""
     arena = None if handle is None else find_arena(handle)
+    mask, prefix = new_index(count, like)
     if arena is not None:
-        if arena.device != like.device:
-            raise ValueError(f"the arena is on {arena.device}, but x is on {like.device}")
-        store, tag = arena._reserve(count)
+        store, tag = arena._reserve(mask, like)
     else:
         # A handle outlives its arena when checkpointing runs a forward pass again. Every tile then misses.
         tag = torch.tensor([_NO_ARENA, 0], device="cpu")
         store = roomy_store(count, like.dtype, like.device) if handle is None else new_store(0, like.device)
-    return Tiles(*new_index(count, like), store, sign_packing), tag
+    return Tiles(mask, prefix, store, sign_packing), tag
 
 
 def release(tiles: Tiles, tag: Tensor, exact: bool) -> Kept:
     """What to save once the tiles are packed. `exact` waits for the device, to learn how many values there are."""
-    nbytes = int(tiles.store.counters[CURSOR]) * UNIT_BYTES if exact else 0
-    return Kept(tiles.mask, tiles.prefix, tiles.store.values[:nbytes].clone(), tag)
+    values, counters = tiles.store
+    own = values[: int(counters[CURSOR]) * UNIT_BYTES].clone() if exact else values.new_empty(0)
+    return Kept(tiles.mask, tiles.prefix, own, tag)
 
 
 def empty_kept(count: int, like: Tensor, exact: bool) -> Kept:

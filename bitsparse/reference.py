@@ -3,12 +3,17 @@
 Every back end has the first five functions. Matrices are contiguous and results are written in place.
 """
 
+import threading
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .format import BITS_DTYPE, CURSOR, MISS, MISSED, SIGNED, TILE, UNIT_BYTES, Tiles, tile_grid, units_for
 from .hidden import Hidden, Up, activate
+from .routing import Routing
+
+_counting = threading.Lock()  # for threads that share a store, as the kernels add atomically
 
 
 def pack(matrix: Tensor, tiles: Tiles) -> None:
@@ -21,11 +26,12 @@ def pack(matrix: Tensor, tiles: Tiles) -> None:
 
     counts = kept.sum(1)
     units = units_for(counts, size, tiles.sign_packing)
-    ends = store.counters[CURSOR] + units.cumsum(0)
-    fits = (ends <= store.capacity) | (units == 0)
+    with _counting:
+        ends = store.counters[CURSOR] + units.cumsum(0)
+        fits = (ends <= store.capacity) | (units == 0)
+        store.counters[CURSOR] += units.sum()
+        store.counters[MISSED] += (~fits).sum()
     tiles.prefix.copy_(torch.where(fits, torch.where(units == 0, 0, ends - units), MISS))
-    store.counters[CURSOR] += units.sum()
-    store.counters[MISSED] += (~fits).sum()
 
     room = units * fits * (UNIT_BYTES // size)
     compact = torch.zeros_like(values).masked_scatter_(_first(counts), values.masked_select(kept))
@@ -81,6 +87,40 @@ def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
     """Complete `hidden` for the tiles that missed."""
     if tiles.store.counters[MISSED]:
         _differentiate(F.linear(*up).relu_(), hidden, tiles.prefix == MISS)
+
+
+def drop(matrix: Tensor, bits: Tensor, keep: Tensor | None = None) -> None:
+    """Zero the values whose bit is clear. With `keep`, which has a flag for each value, write the bits first."""
+    shifts = _range(8, bits, torch.uint8)
+    if keep is not None:
+        flags = F.pad(keep.flatten(), (0, -keep.numel() % 8)).view(-1, 8)
+        torch.sum(flags.to(torch.uint8) << shifts, 1, dtype=torch.uint8, out=bits)
+    matrix.view(-1).masked_fill_((bits[:, None] >> shifts & 1).flatten()[: matrix.numel()] == 0, 0)
+
+
+def combine(matrix: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
+    """The weighted sum of each token's rows."""
+    chosen = matrix[routing.rows].float() * (1 if weights is None else weights[..., None])
+    return torch.where(routing.has_expert[routing.rows, None], chosen, 0).sum(1).to(matrix.dtype)
+
+
+def differentiate_routed(hidden: Tensor, grad: Tensor, routing: Routing, weights: Tensor, squared: bool) -> Tensor:
+    """Turn relu(z) into the weighted activation, and the activation's unweighted gradient into that of z.
+
+    Returns the gradient of the weights. What stands in a row without an expert is unspecified, before and after.
+    """
+    r, g, weight = hidden.float(), grad.float(), weights.flatten()[routing.choices, None].float()
+    products = torch.where(routing.has_expert, (g * activate(r, squared)).sum(1), 0)
+    grad.copy_(torch.where(r != 0, g * weight * (2 * r if squared else 1), 0))
+    hidden.copy_(activate(r, squared) * weight)
+    return products[routing.rows].to(weights.dtype)
+
+
+def recompute_routed(hidden: Tensor, tiles: Tiles, x: Tensor, w_up: Tensor, ends: Tensor) -> None:
+    """Fill in relu(z) for the tiles that missed."""
+    if tiles.store.counters[MISSED]:
+        r = F.grouped_mm(x, w_up.mT, offs=ends).relu_()
+        torch.where(spread_over_values(tiles.prefix == MISS, r), r, hidden, out=hidden)
 
 
 def spread_over_values(flags: Tensor, like: Tensor) -> Tensor:

@@ -7,28 +7,51 @@ needs no hook in the model or the loop, compiled or not.
 The blocks of a pass are stacked in one buffer, which lives as long as any of their tags. When blocks on top die, the
 next block takes their room. When a block dies under live ones, a new pass starts with a new buffer, so a graph that is
 kept, or a loop in which some graph is always alive, holds on to nothing but its own pass.
+
+Each thread and each CUDA stream has a stack of its own, so blocks reach a buffer in the order in which they run.
 """
 
+import itertools
+import threading
 import weakref
-from collections import deque
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..arena import ArenaStats, BaseArena, read_stats, with_headroom
-from ..format import Store, new_store
+from .. import compat
+from ..arena import ArenaStats, BaseArena, Readings, is_capturing, read_stats, with_headroom
+from ..format import CURSOR, UNIT_BYTES, Store, new_store, roomy_store
+from .ledger import Buffer, Call, Ledger, Record
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs
 _PINNED_STEPS = 4  # a pass that is still being rewound after this many steps is held by a graph that someone keeps
 
+_LOST = "saved-tensor hooks, such as offloading, copy what it saves, so backward recomputes all of its activations"
+_OFFLOADED = "saved-tensor hooks, such as offloading, move what it saves but not the arena, which stays on the device"
 
-class _Entry(NamedTuple):
-    """A block on the stack. Each has counters of its own, so going back to it needs no work on the device."""
 
-    serial: int
-    counters: Tensor  # of the pass, up to and including this block
-    tiles: int  # likewise
+@dataclass(eq=False)
+class _Entry:
+    """A block on a stack. Each has counters of its own, so going back to it needs no work on the device."""
+
+    block: int  # the id of its `BlockArena`
+    call: Call
+    owner: "_Pass"
+    store: Store | None  # None once its tag has died
+    mask: weakref.ref[torch.UntypedStorage]
+    tiles: int  # of the pass, up to and including this block
+
+
+@dataclass(eq=False)
+class _Pass:
+    buffer: Buffer
+    first_serial: int
+    first_tiles: int  # all that is known of a batch when its buffer is allocated
+    read_serial: int | None  # of the top block when its counters were last read; None if they are not to be
+    deaths: list[int] = field(default_factory=list)  # since the last block ran, of this pass or one before it
+    stack: list[_Entry] = field(default_factory=list)
 
 
 class _Demand(NamedTuple):
@@ -47,95 +70,175 @@ class _Demand(NamedTuple):
         return int(min(self.nbytes_per_first_tile * first_tiles, cap))
 
 
-class PatchArena(BaseArena):
+class PatchArena:
     """Serves a model with `blocks` blocks. It holds no device memory while no graph needs it, and never waits."""
 
     def __init__(self, device: torch.device, blocks: int) -> None:
-        super().__init__()
         self.device, self._blocks_per_step = device, blocks
-        self._live: dict[int, tuple[Store, weakref.ref[torch.UntypedStorage]]] = {}
-        self._dead: deque[int] = deque()
-        self._stack: list[_Entry] = []
-        self._serial = self._first_serial = self._first_tiles = self._capacity = 0
+        self._lock = threading.Lock()
+        self._live: dict[int, _Entry] = {}
+        self._passes: dict[tuple[int, int], _Pass] = {}  # by thread and stream
+        self._latest: Buffer | None = None
+        self._readings: Readings[tuple[int, list[tuple[int, int]]]] = Readings()  # first tiles; blocks and their tiles
         self._epoch = self._last_epoch = _Demand()
         self._epoch_serial = self._epoch_readings = 0
+        self._bytes_per_tile: dict[int, float] = {}  # of each block, in its latest reading
 
     @property
     def nbytes(self) -> int:
-        buffers = {id(store.values): store.values for store, _ in list(self._live.values())}
-        return sum(buffer.nbytes for buffer in buffers.values())
+        stores = [store for entry in list(self._live.values()) if (store := entry.store)]
+        return sum({id(store.values): store.values.nbytes for store in stores}.values())
 
     def stats(self) -> ArenaStats:
         """Use, demand and misses of the latest pass, also after its backward. This waits for the device."""
-        if not self._stack:
+        if self._latest is None or self._latest.counters is None:
             return ArenaStats(0, 0, 0, 0, 0)
-        return read_stats(self._stack[-1].counters, self._capacity, self._stack[-1].tiles)
+        return read_stats(self._latest.counters, self._latest.capacity, self._latest.tiles)
 
-    def _reserve(self, tiles: int) -> tuple[Store, Tensor]:
-        if self._dead:
-            self._rewind()
-        # Another thread, or the garbage collector, may end the top block at any moment.
-        if self._stack and (below := self._live.get(self._stack[-1].serial)):
-            store = Store(below[0].values, below[0].counters.clone())
-            tiles += self._stack[-1].tiles
-        else:
-            store = self._start_pass(tiles)
-        serial = self._serial = self._serial + 1
-        self._stack.append(_Entry(serial, store.counters, tiles))
+    def reserve(self, block: int, call: Call, mask: Tensor, dtype: torch.dtype) -> tuple[Store, Tensor]:
+        with self._lock:
+            owner, store, tiles = self._place(block, call, dtype)
+            entry = _Entry(block, call, owner, store, weakref.ref(mask.untyped_storage()), tiles)
+            self._live[call.serial] = entry
+            if owner.read_serial is not None:
+                owner.stack.append(entry)
+            call.buffer = self._latest = owner.buffer
+            call.counters = owner.buffer.counters = store.counters
+            owner.buffer.tiles = tiles
 
-        tag = torch.tensor([self._id, serial], device="cpu")
-        live, dead = self._live, self._dead
+        serial, live, deaths = call.serial, self._live, owner.deaths
+        tag = torch.tensor([block, serial], device="cpu")
 
         def free(_: object) -> None:
-            del live[serial]
-            dead.append(serial)
+            live.pop(serial).store = None
+            deaths.append(serial)
 
         # Autograd and the compiler save other tensor objects than this one, but they share its storage.
-        live[serial] = store, weakref.ref(tag.untyped_storage(), free)
+        call.witness = weakref.ref(tag.untyped_storage(), free)
         return store, tag
 
-    def _lookup(self, tag: Tensor) -> Store | None:
-        found = self._live.get(tag.tolist()[1])
-        self._count_lookup(bool(found), "saved-tensor hooks, such as offloading, copy what the patched blocks save")
-        return found[0] if found else None
+    def look_up(self, serial: int) -> tuple[Store, _Entry] | None:
+        entry = self._live.get(serial)
+        if entry is None or (store := entry.store) is None:
+            return None
+        if not is_capturing(self.device):
+            with self._lock:
+                self._request_reading(entry.owner)
+        return store, entry
 
-    def _rewind(self) -> None:
-        """Takes the dead blocks off the stack, or ends the pass."""
-        dead = {self._dead.popleft() for _ in range(len(self._dead))}
-        if self._stack:
-            # The tiles of a pass's first block are all that is known of a batch when its buffer is allocated.
-            self._request_reading(self._stack[-1].counters, self._first_tiles)
-        while self._stack and self._stack[-1].serial in dead:
-            dead.remove(self._stack.pop().serial)
-        if dead or self._serial - self._first_serial > _PINNED_STEPS * self._blocks_per_step:
-            self._stack.clear()
+    def _place(self, block: int, call: Call, dtype: torch.dtype) -> tuple[_Pass, Store, int]:
+        """The pass that a call joins, its store, and the tiles of that pass with it."""
+        if is_capturing(self.device):
+            # A replay runs no Python, and graphs may be replayed one without the other. So the block gets a buffer of
+            # its own from the graph's memory, sized by the warm-up.
+            self._learn_shares(self._readings.arrived())
+            store = new_store(with_headroom(int(self._bytes_per_tile.get(block, 0) * call.tiles)), self.device)
+            return _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None), store, call.tiles
+        if compat.in_backward():  # A checkpoint is recomputing, and its backward comes next.
+            store = roomy_store(call.tiles, dtype, self.device)
+            return _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None), store, call.tiles
 
-    def _start_pass(self, first_tiles: int) -> Store:
-        self._learn()
-        self._stack.clear()
-        self._first_serial, self._first_tiles = self._serial, first_tiles
-        self._capacity = with_headroom(self._epoch.merge(self._last_epoch).expected(first_tiles))
-        return new_store(self._capacity, self.device)
+        lane = threading.get_ident(), compat.stream_id(self.device)
+        current = self._passes.get(lane)
+        # Another thread, or the garbage collector, may end the top block at any moment.
+        if current and self._rewind(current, call.serial) and (below := current.stack[-1].store):
+            call.below = below.counters
+            return current, Store(below.values, below.counters.clone()), current.stack[-1].tiles + call.tiles
 
-    def _learn(self) -> None:
+        self._learn(call.serial)
+        capacity = with_headroom(self._epoch.merge(self._last_epoch).expected(call.tiles))
+        self._passes = {key: other for key, other in self._passes.items() if any(entry.store for entry in other.stack)}
+        self._passes[lane] = _Pass(Buffer(capacity), call.serial, call.tiles, -1, current.deaths if current else [])
+        return self._passes[lane], new_store(capacity, self.device), call.tiles
+
+    def _rewind(self, current: _Pass, serial: int) -> bool:
+        """Takes the dead blocks off the stack, and says whether the pass goes on."""
+        if not current.deaths:
+            return bool(current.stack)
+        self._request_reading(current)
+        dead = {current.deaths.pop() for _ in range(len(current.deaths))}
+        while current.stack and current.stack[-1].call.serial in dead:
+            dead.remove(current.stack.pop().call.serial)
+        if dead or serial - current.first_serial > _PINNED_STEPS * self._blocks_per_step:
+            current.stack.clear()
+        return bool(current.stack)
+
+    def _request_reading(self, current: _Pass) -> None:
+        if current.stack and current.read_serial != current.stack[-1].call.serial:
+            current.read_serial = current.stack[-1].call.serial
+            counters = torch.cat([entry.call.counters for entry in current.stack if entry.call.counters is not None])
+            blocks = [(entry.block, entry.call.tiles) for entry in current.stack]
+            self._readings.request(counters, (current.first_tiles, blocks))
+
+    def _learn(self, serial: int) -> None:
         """Takes in the readings that have arrived."""
-        for nbytes, first_tiles in self._arrived_readings():
-            # Under checkpointing every layer is a pass, so an epoch is counted in blocks as well as in passes.
-            blocks = self._serial - self._epoch_serial
-            if self._epoch_readings >= _EPOCH_STEPS and blocks >= _EPOCH_STEPS * self._blocks_per_step:
+        readings = self._readings.take()
+        self._learn_shares(readings)
+        for counts, (first_tiles, blocks) in readings:
+            # Under a compiled checkpoint every layer is a pass, so an epoch is counted in blocks as well as in passes.
+            elapsed = serial - self._epoch_serial
+            if self._epoch_readings >= _EPOCH_STEPS and elapsed >= _EPOCH_STEPS * self._blocks_per_step:
                 self._last_epoch, self._epoch = self._epoch, _Demand()
-                self._epoch_serial, self._epoch_readings = self._serial, 0
+                self._epoch_serial, self._epoch_readings = serial, 0
+            nbytes = _cursors(counts, len(blocks))[-1]
             self._epoch = self._epoch.merge(_Demand(nbytes, first_tiles, nbytes / first_tiles))
             self._epoch_readings += 1
 
+    def _learn_shares(self, readings: list[tuple[list[int], tuple[int, list[tuple[int, int]]]]]) -> None:
+        for counts, (_, blocks) in readings:
+            spans = itertools.pairwise([0, *_cursors(counts, len(blocks))])
+            shares = [
+                (block, (end - start) / tiles) for (block, tiles), (start, end) in zip(blocks, spans, strict=True)
+            ]
+            self._bytes_per_tile.update(sorted(shares))  # the largest, if a block ran several times
+
+
+def _cursors(counts: list[int], blocks: int) -> list[int]:
+    """In bytes, from the counters of several blocks side by side."""
+    return [units * UNIT_BYTES for units in counts[CURSOR :: len(counts) // blocks]]
+
 
 class Arenas:
-    """An arena for every device that a model could be moved to, since compiled code cannot create one."""
+    """What the blocks of one model share: an arena on each device that they have run on, and a ledger."""
 
     def __init__(self, blocks: int) -> None:
-        self.blocks = blocks
-        devices = torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-        self.by_device = {device: PatchArena(device, blocks) for device in devices}
+        self.blocks, self.ledger, self.serials = blocks, Ledger(), itertools.count()
+        self.by_device: dict[torch.device, PatchArena] = {}
+
+    def on(self, device: torch.device) -> PatchArena:
+        return self.by_device.get(device) or self.by_device.setdefault(device, PatchArena(device, self.blocks))
 
     def __reduce__(self) -> tuple[type["Arenas"], tuple[int]]:
         return type(self), (self.blocks,)
+
+
+class BlockArena(BaseArena):
+    """One block's way into the shared arenas. Its handle tells an op which block is running, compiled or not."""
+
+    def __init__(self, arenas: Arenas) -> None:
+        super().__init__()
+        self.arenas, self.record = arenas, Record(arenas.ledger)
+
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
+        call = Call(serial=next(self.arenas.serials), rows=x.size(0), width=x.size(1), tiles=mask.size(0))
+        reserved = self.arenas.on(x.device).reserve(self._id, call, mask, x.dtype)
+        if compat.in_backward():
+            self.record.note_checkpoint()
+        else:
+            self.record.add(call)
+        return reserved
+
+    def _lookup(self, tag: Tensor) -> Store | None:
+        serial, ledger = tag.tolist()[1], self.arenas.ledger
+        ledger.note_backward()
+        for arena in list(self.arenas.by_device.values()):
+            if found := arena.look_up(serial):
+                store, entry = found
+                entry.call.reached = True
+                if entry.mask() is None:
+                    entry.call.offloaded, entry.call.remark = True, _OFFLOADED
+                return store
+        if call := self.record.find(serial):
+            call.reached, call.lost, call.offloaded, call.remark = True, True, True, _LOST
+        ledger.warn("saves nothing on a block", _LOST)
+        return None

@@ -1,27 +1,41 @@
-"""`estimate`: will it help my model? One forward pass, watched as autograd saves its tensors."""
+"""`estimate`: will it help my model? One forward pass, watched as autograd saves its tensors.
+
+A block that would be fused is run both ways, and what only one of the two runs saves is the difference.
+"""
 
 import contextlib
 import functools
 import weakref
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..arena import with_headroom
-from ..packed import pack
-from .blocks import Block, Chain, find_blocks
-from .patch import can_fuse, only_input, patches
-from .saved import is_hidden, is_packable, is_parameter, pack_if_smaller
+from ..arena import BaseArena, with_headroom
+from ..format import CURSOR, UNIT_BYTES, Store, roomy_store
+from .blocks import find_blocks
+from .ledger import CHECKPOINTED
+from .patch import patches, plan_unless_replaced
+from .plans import Chain, Experts, Plan
+from .report import mib, table
+from .saved import is_computed, is_hidden, is_packable, is_parameter, pack_if_smaller, under_checkpoint_hooks
+
+_IDLE = "kept no hidden tensor: frozen, checkpointed or not called"
+_CANNOT_TELL_COMPILED = (
+    "These are the figures of eager code. The compiler decides what it keeps unpatched, so estimate cannot tell the "
+    "saving of a compiled block: compare torch.cuda.max_memory_allocated() with and without the patch."
+)
+_CANNOT_TELL_CHECKPOINTED = "estimate cannot tell what a checkpoint keeps, selective or not, and leaves that out."
 
 
 class BlockEstimate(NamedTuple):
-    path: str  # "fused" or "hooks", as `patch` would run the block now; "unused" if it kept no hidden tensor
-    nonzero_share: float  # of the ReLU's output; NaN if unused
-    dense_bytes: int  # of its hidden tensors, without the patch
-    packed_bytes: int  # what takes their place, the arena's headroom included
+    path: str  # "fused", "hooks" or "pack_saved"; "unchanged" or "unused" if the patch would have no effect
+    nonzero_share: float  # of the ReLU's output; NaN where the patch has no effect
+    dense_bytes: int  # what the block keeps unpatched, leaving out what the patch does not touch
+    packed_bytes: int  # what takes its place, the arena's headroom included
     share_of_kept: float  # dense_bytes over all that the model keeps for backward, parameters aside
 
 
@@ -29,16 +43,23 @@ def estimate(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, BlockE
     """Run `model(*args, **kwargs)`, print what `patch` would save in each block, and return the same by block name.
 
     The model may be patched or not. Call this as you train: in the same mode, under the same autocast. Nothing is kept
-    for backward, so a batch that is too large to train on can still be measured.
+    for backward, so a batch that is too large to train on can still be measured. For a model that `patch` refuses, the
+    one row is what `pack_saved` would save.
     """
-    tallies = {name: _Tally(module, block) for name, (module, block) in find_blocks(model).items()}
+    blocks, patched = find_blocks(model), patches(model)
+    compiled = {inner for outer in model.modules() if compat.is_compiled(outer) for inner in outer.modules()}
+    tallies = {}
+    for name, (module, block) in blocks.items():
+        replaced = patched[name].previous if name in patched else vars(module).get("forward")
+        tallies[name] = _Tally(module, block.widths, replaced, module in compiled)
+    if not blocks:
+        tallies[""] = _Tally(model, frozenset(), None, model in compiled)
+
     watcher = _Watcher()
     with contextlib.ExitStack() as stack:
-        for name, forward in patches(model).items():
+        for forward in patched.values():
             stack.callback(setattr, forward, "enabled", forward.enabled)
             forward.enabled = False
-            if name in tallies:
-                tallies[name].overridden = forward.previous is not None
         for tally in tallies.values():
             enter = functools.partial(watcher.enter, tally)
             stack.enter_context(tally.module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -52,103 +73,178 @@ def estimate(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, BlockE
             model(*args, **kwargs)
 
     rows = {name: tally.result(watcher.kept_bytes) for name, tally in tallies.items()}
-    print(_table(rows, watcher.kept_bytes))
+    print(_table(rows, tallies, watcher.kept_bytes))
     return rows
 
 
 @dataclass
 class _Tally:
     module: nn.Module
-    block: Block
-    overridden: bool | None = None  # whether someone else has replaced the forward; None: look at the module
-    fused: bool = False
+    widths: frozenset[int]  # none for a model without blocks
+    replaced: Any
+    compiled: bool
+    path: str = "unused"
+    reason: str = _IDLE
     past_relu: bool = False
     values: int = 0
     nonzeros: int = 0
     dense_bytes: int = 0
     packed_bytes: int = 0
+    unmatched: Counter[tuple[int, torch.dtype]] = field(default_factory=Counter)  # the sizes that the fused run saved
 
-    def start_call(self, x: Any) -> None:
-        overridden = "forward" in vars(self.module) if self.overridden is None else self.overridden
-        self.fused = not overridden and can_fuse(self.module, self.block, x)
+    def choose_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
         self.past_relu = False
+        chosen = plan_unless_replaced(self.module, self.replaced, args, kwargs) if self.widths else "it has no block"
+        if not torch.is_grad_enabled():
+            self.path, self.reason = "unused", _IDLE
+        elif under_checkpoint_hooks():
+            self.path, self.reason = CHECKPOINTED[:2]
+        elif isinstance(chosen, Plan):
+            self.path, self.reason = "fused", chosen.reason
+            return chosen
+        elif self.compiled:
+            self.path, self.reason = "unchanged", f"compiled code can only be fused, but {chosen}"
+        else:
+            self.path, self.reason = "hooks" if self.widths else "pack_saved", chosen
+        return None
+
+    def match(self, tensor: Tensor) -> bool:
+        """Whether the fused run saved one like it, which then counts for neither run."""
+        key = tensor.untyped_storage().nbytes(), tensor.dtype
+        if self.unmatched[key] <= 0:
+            return False
+        self.unmatched[key] -= 1
+        self.packed_bytes -= key[0]
+        return True
 
     def add(self, tensor: Tensor) -> None:
-        """Counts a saved tensor of a hidden width. Those before the ReLU only happen to be as wide."""
-        is_relu = type(tensor.grad_fn).__name__ == "ReluBackward0" or not (self.past_relu or (tensor < 0).any())
-        if is_relu:
-            self.past_relu = True
-            self.values += tensor.numel()
-            self.nonzeros += int(tensor.count_nonzero())
-        if not self.past_relu or (self.fused and (tensor < 0).any()):
-            return
-        self.dense_bytes += tensor.nbytes
-        if not self.fused:
-            self.packed_bytes += (pack_if_smaller(tensor) or tensor).nbytes
-        elif is_relu:
-            packed = pack(tensor)
-            self.packed_bytes += packed.nbytes - packed.values.nbytes + with_headroom(packed.values.nbytes)
-            self.packed_bytes += self._extra_input_bytes(tensor)
+        """Counts a storage that the block's own forward saves."""
+        if self.path == "fused" and not self.match(tensor):
+            self.dense_bytes += tensor.untyped_storage().nbytes()
+        elif self.path == "hooks" and is_packable(tensor) and is_hidden(self.widths, tensor):
+            self._add_hidden(tensor)
+        elif self.path == "pack_saved" and is_packable(tensor) and is_computed(tensor):
+            if packed := pack_if_smaller(tensor):
+                self._count_values(tensor)
+                self.dense_bytes += tensor.nbytes
+                self.packed_bytes += packed.nbytes
 
-    def _extra_input_bytes(self, relu: Tensor) -> int:
-        """The fused path keeps the block's input even for a frozen layer, which autograd would not."""
-        for step in self.block.steps:
-            up: Any = compat.children(self.module)[step.up] if isinstance(step, Chain) else None
-            if up is not None and up.out_features == relu.shape[-1] and not up.weight.requires_grad:
-                return relu.nbytes // up.out_features * up.in_features
-        return 0
+    def _add_hidden(self, tensor: Tensor) -> None:
+        """Tensors before the ReLU only happen to be as wide."""
+        if type(tensor.grad_fn).__name__ == "ReluBackward0" or not (self.past_relu or (tensor < 0).any()):
+            self.past_relu = True
+            self._count_values(tensor)
+        if self.past_relu:
+            self.dense_bytes += tensor.nbytes
+            self.packed_bytes += (pack_if_smaller(tensor) or tensor).nbytes
+
+    def _count_values(self, tensor: Tensor) -> None:
+        self.values += tensor.numel()
+        self.nonzeros += int(tensor.count_nonzero())
 
     def result(self, kept_bytes: int) -> BlockEstimate:
         if not self.values:
-            return BlockEstimate("unused", float("nan"), 0, 0, 0.0)
-        path, share = "fused" if self.fused else "hooks", self.dense_bytes / kept_bytes
-        return BlockEstimate(path, self.nonzeros / self.values, self.dense_bytes, self.packed_bytes, share)
+            path = "unused" if self.path in ("fused", "hooks") else self.path
+            return BlockEstimate(path, float("nan"), 0, 0, 0.0)
+        share = self.dense_bytes / max(kept_bytes, 1)
+        return BlockEstimate(self.path, self.nonzeros / self.values, self.dense_bytes, self.packed_bytes, share)
+
+
+class _Probe(BaseArena):
+    """Has room for one fused stage, whatever its density."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.packed: tuple[Store, Tensor, int] | None = None  # with the mask and the number of rows
+
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
+        self.packed = roomy_store(len(mask), x.dtype, x.device), mask, len(x)
+        return self.packed[0], torch.zeros(2, dtype=torch.int64, device="cpu")
 
 
 class _Watcher:
     """Counts each saved storage once, and drops it."""
 
     def __init__(self) -> None:
-        self.kept_bytes = 0
+        self.kept_bytes, self.probing = 0, False
         self.inside: list[_Tally] = []
         self.seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # What a fused run saved of the model's own tensors. It costs nothing once the model saves it too.
+        self.charged: weakref.WeakKeyDictionary[torch.UntypedStorage, _Tally] = weakref.WeakKeyDictionary()
 
     def enter(self, tally: _Tally, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tally.start_call(only_input(tally.block, args, kwargs))
+        if self.probing:
+            return
+        plan = tally.choose_path(args, kwargs)
+        if plan is not None:
+            self.probing = True
+            with torch.random.fork_rng([plan.x.device] if plan.x.is_cuda else []):
+                self._run_fused(tally, plan)
+            self.probing = False
         self.inside.append(tally)
 
     def leave(self, *_: Any) -> None:
-        self.inside.pop()
+        if not self.probing:
+            self.inside.pop().unmatched.clear()
 
     def see(self, tensor: Tensor) -> None:
-        if is_parameter(tensor) or tensor.layout != torch.strided or tensor.untyped_storage() in self.seen:
+        if not self._is_new(tensor):
             return
-        self.seen.add(tensor.untyped_storage())
-        self.kept_bytes += tensor.untyped_storage().nbytes()
-        if self.inside and is_packable(tensor) and is_hidden(self.inside[-1].block.widths, tensor):
+        storage = tensor.untyped_storage()
+        self.seen.add(storage)
+        self.kept_bytes += storage.nbytes()
+        if (charged := self.charged.pop(storage, None)) is not None:
+            charged.packed_bytes -= storage.nbytes()
+            charged.unmatched[storage.nbytes(), tensor.dtype] -= 1
+        elif self.inside:
+            for outer in self.inside[:-1]:  # A Sequential's fused run went through the blocks among its layers.
+                outer.match(tensor)
             with torch.no_grad():
                 self.inside[-1].add(tensor)
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        return not is_parameter(tensor) and tensor.layout == torch.strided and tensor.untyped_storage() not in self.seen
+
+    def _run_fused(self, tally: _Tally, plan: Plan) -> None:
+        def charge(tensor: Tensor) -> None:
+            if self._is_new(tensor) and (storage := tensor.untyped_storage()) not in self.charged:
+                self.charged[storage] = tally
+                tally.packed_bytes += storage.nbytes()
+                tally.unmatched[storage.nbytes(), tensor.dtype] += 1
+
+        # The first layer of a Sequential may work in place, and the real run comes after this one.
+        x = plan.x if isinstance(plan.stages[0], Chain | Experts) else plan.x.clone()
+        with torch.autograd.graph.saved_tensors_hooks(charge, _refuse):
+            for stage in plan.stages:
+                if not isinstance(stage, Chain | Experts):
+                    x = stage(x)
+                    continue
+                probe, hidden = _Probe(), stage.row_bytes(x).hidden
+                x = stage.run(x, probe)
+                if probe.packed is not None:
+                    store, mask, rows = probe.packed
+                    tally.packed_bytes += with_headroom(int(store.counters[CURSOR]) * UNIT_BYTES)
+                    tally.values += rows * hidden
+                    tally.nonzeros += sum(int((mask >> bit & 1).sum()) for bit in range(32))
 
 
 def _refuse(_: None) -> Tensor:
     raise RuntimeError("bitsparse.estimate keeps nothing for backward, so the forward pass cannot take gradients")
 
 
-def _table(rows: dict[str, BlockEstimate], kept_bytes: int) -> str:
-    width = max(len("(the model)"), *map(len, rows))
-    lines = [f"{'block':<{width}}  path    nonzero  dense MiB  packed MiB  share of all kept"]
+def _table(rows: dict[str, BlockEstimate], tallies: dict[str, _Tally], kept_bytes: int) -> str:
+    lines = [("block", "path", "nonzero", "dense MiB", "packed MiB", "share of all kept", "why")]
     for name, row in rows.items():
-        figures = (
-            f"{row.nonzero_share:7.1%}  {row.dense_bytes / 2**20:9.2f}  {row.packed_bytes / 2**20:10.2f}  "
-            f"{row.share_of_kept:17.1%}"
-        )
-        note = "kept no hidden tensor: frozen, checkpointed or not called"
-        lines.append(f"{name or '(the model)':<{width}}  {row.path:<6}  {note if row.path == 'unused' else figures}")
+        figures = f"{row.nonzero_share:.1%}", mib(row.dense_bytes), mib(row.packed_bytes), f"{row.share_of_kept:.1%}"
+        shown = figures if tallies[name].values else ("", "", "", "")
+        lines.append((name or "(the model)", row.path, *shown, _IDLE if row.path == "unused" else tallies[name].reason))
     dense, packed = sum(row.dense_bytes for row in rows.values()), sum(row.packed_bytes for row in rows.values())
     after, whole = kept_bytes - dense + packed, max(kept_bytes, 1)
-    lines += [
-        f"{'all blocks':<{width}}  {'':15}  {dense / 2**20:9.2f}  {packed / 2**20:10.2f}  {dense / whole:17.1%}",
-        f"Kept for backward, parameters aside: {kept_bytes / 2**20:.2f} MiB unpatched, {after / 2**20:.2f} MiB patched "
-        f"({(after - kept_bytes) / whole:+.1%}).",
+    lines.append(("all blocks", "", "", mib(dense), mib(packed), f"{dense / whole:.1%}", ""))
+    notes = [
+        f"Kept for backward, parameters aside: {mib(kept_bytes)} MiB unpatched, {mib(after)} MiB patched "
+        f"({(after - kept_bytes) / whole:+.1%})."
     ]
-    return "\n".join(lines)
+    notes += [_CANNOT_TELL_COMPILED] * any(tally.compiled for tally in tallies.values())
+    notes += [_CANNOT_TELL_CHECKPOINTED] * any(tally.reason == CHECKPOINTED.reason for tally in tallies.values())
+    return "\n".join([table(lines), *notes])

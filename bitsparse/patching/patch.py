@@ -9,19 +9,21 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import compat
 from ..arena import ArenaStats
-from ..ffn import DTYPES, ffn
-from .arena import Arenas
-from .blocks import Block, Chain, find_blocks
-from .saved import is_hidden, packing
+from .arena import Arenas, BlockArena
+from .blocks import Block, find_blocks, why_none
+from .ledger import warn_while_compiling
+from .plans import Chain, Experts, Plan, plan_call
+from .saved import is_hidden, packing, under_checkpoint_hooks
 
 _STATE = "_bitsparse"
+_SCRIPT = "__prepare_scriptable__"  # which torch.jit.script calls on every module that has it
 
 
 def patch(model: nn.Module) -> list[str]:
@@ -31,14 +33,16 @@ def patch(model: nn.Module) -> list[str]:
     Raises ValueError if the model has no such block.
     """
     blocks = find_blocks(model)
+    if not blocks:
+        raise ValueError(why_none(model))
     earlier = list(patches(model).values())
-    chains = sum(isinstance(step, Chain) for _, block in blocks.values() for step in block.steps)
-    arenas = earlier[0].arenas if earlier else Arenas(max(chains, 1))
+    chains = sum(max(1, len(compat.children(module)) // 3) for module, _ in blocks.values())
+    arenas = earlier[0].arenas if earlier else Arenas(chains)
     for module, block in blocks.values():
         if _STATE in vars(module):
-            vars(module)[_STATE].block, vars(module)[_STATE].arenas = block, arenas
+            vars(module)[_STATE].join(block, arenas)
         else:
-            PatchedForward(module, block, arenas, _replaced_forward(module)).install()
+            PatchedForward(module, block, arenas, vars(module).get("forward")).install()
     return list(blocks)
 
 
@@ -52,9 +56,7 @@ def unpatch(model: nn.Module) -> list[str]:
 
 def arena_stats(model: nn.Module) -> dict[torch.device, ArenaStats]:
     """The latest pass of a patched model, for each device on which a block took the fused path. This waits for them."""
-    found = patches(model)
-    if not found:
-        raise ValueError(f"this {type(model).__name__} is not patched: call bitsparse.patch(model) first")
+    found = required_patches(model)
     totals: dict[torch.device, ArenaStats] = {}
     for arenas in {forward.arenas for forward in found.values()}:  # several, if parts were patched one by one
         for device, arena in arenas.by_device.items():
@@ -67,13 +69,24 @@ def patches(model: nn.Module) -> dict[str, "PatchedForward"]:
     return {name: vars(module)[_STATE] for name, module in model.named_modules() if _STATE in vars(module)}
 
 
+def required_patches(model: nn.Module) -> dict[str, "PatchedForward"]:
+    if found := patches(model):
+        return found
+    raise ValueError(f"this {type(model).__name__} is not patched: call bitsparse.patch(model) first")
+
+
 class PatchedForward:
     """The forward of one patched block."""
 
     def __init__(self, module: nn.Module, block: Block, arenas: Arenas, previous: Callable[..., Any] | None) -> None:
         self.owner = weakref.ref(module)  # with a cycle, `del model` would not free the weights
         self.block, self.arenas, self.previous = block, arenas, previous
-        self.enabled = True
+        self.arena, self.enabled = BlockArena(arenas), True
+
+    def join(self, block: Block, arenas: Arenas) -> None:
+        if arenas is not self.arenas:
+            self.arenas, self.arena = arenas, BlockArena(arenas)
+        self.block = block
 
     @property
     def forward(self) -> types.MethodType:
@@ -92,15 +105,23 @@ class PatchedForward:
         return types.MethodType(forward, self)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self.module()
-        if not (self.enabled and torch.is_grad_enabled()):
+        module, record = self.module(), self.arena.record
+        if not (self.enabled and torch.is_grad_enabled()) or _is_transformed():
             return self.own_forward(module, args, kwargs)
-        x = only_input(self.block, args, kwargs)
-        if x is not None and self.previous is None and can_fuse(module, self.block, x):
-            return self.fused_forward(module, x)
+        # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
+        if not torch.compiler.is_compiling() and (under_checkpoint_hooks() or compat.in_backward()):
+            record.note_checkpoint()
+            return self.own_forward(module, args, kwargs)
+        plan = plan_unless_replaced(module, self.previous, args, kwargs)
+        if isinstance(plan, Plan):
+            return self.fused_forward(plan)
         if torch.compiler.is_compiling():
+            reason = f"compiled code can only be fused, but {plan}"
+            warn_while_compiling(reason)
+            compat.with_side_effects(record.route, "unchanged", reason)
             return self.own_forward(module, args, kwargs)
-        with packing(functools.partial(is_hidden, self.block.widths)):
+        record.route("hooks", plan)
+        with packing(functools.partial(is_hidden, self.block.widths), record):
             return self.own_forward(module, args, kwargs)
 
     def module(self) -> nn.Module:
@@ -114,22 +135,25 @@ class PatchedForward:
             return self.previous(*args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
-    def fused_forward(self, module: nn.Module, x: Tensor) -> Tensor:
-        children = compat.children(module)
-        for step in self.block.steps:
-            if isinstance(step, str):
-                x = children[step](x)
-                continue
-            up, down = children[step.up], children[step.down]
-            x = ffn(x, up.weight, down.weight, up.bias, down.bias, step.activation, self.arenas.by_device[x.device])
+    def fused_forward(self, plan: Plan) -> Any:
+        x, row_bytes = plan.x, []
+        for stage in plan.stages:
+            if isinstance(stage, (Chain, Experts)):
+                row_bytes.append(stage.row_bytes(x))
+                x = stage.run(x, self.arena)
+            else:
+                x = stage(x)
+        compat.with_side_effects(self.arena.record.route, "fused", plan.reason, tuple(row_bytes))
         return x
 
     def install(self) -> None:
-        vars(self.module()).update({_STATE: self, "forward": self.forward, compat.REPLICATE: self.replicate})
+        methods = {"forward": self.forward, compat.REPLICATE: self.replicate, _SCRIPT: self.refuse_script}
+        vars(self.module()).update({_STATE: self, **methods})
 
     def remove(self) -> None:
         attributes = vars(self.module())
         del attributes[_STATE], attributes[compat.REPLICATE]
+        attributes.pop(_SCRIPT, None)  # a model that 0.1.0 pickled has none
         self.enabled = False  # Someone may have wrapped this forward since. Their wrapper has to stay, and calls it.
         if getattr(attributes.get("forward"), "__self__", None) is self:
             del attributes["forward"]
@@ -140,8 +164,15 @@ class PatchedForward:
         """nn.DataParallel copies a module's attributes, which would have every GPU run the first one's weights."""
         module = self.module()
         replica = getattr(type(module), compat.REPLICATE)(module)
-        PatchedForward(replica, self.block, self.arenas, self.previous).install()
+        forward = PatchedForward(replica, self.block, self.arenas, self.previous)
+        forward.arena = self.arena
+        forward.install()
         return replica
+
+    def refuse_script(self) -> NoReturn:
+        raise RuntimeError(
+            "torch.jit.script cannot read a block under the BitSparse patch: call bitsparse.unpatch first"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets forwards that belong to it, and new arenas."""
@@ -149,39 +180,15 @@ class PatchedForward:
         return type(self), (self.module(), self.block, self.arenas, None), state
 
 
-def only_input(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The argument of a call that has just one, else None."""
-    if len(args) + len(kwargs) != 1:
-        return None
-    return args[0] if args else kwargs.get(block.argument)
+def plan_unless_replaced(module: nn.Module, replaced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | str:
+    """`replaced` is the forward that the instance had before the patch, if any."""
+    if replaced is not None:
+        return "its forward had been replaced on the instance, as device_map does"
+    return plan_call(module, args, kwargs)
 
 
-def can_fuse(module: nn.Module, block: Block, x: Any) -> bool:
-    """Whether `ffn` would now do all that the block's own forward does."""
-    children = compat.children(module)
-    if not block.steps or tuple(children) != block.children:
-        return False
-    if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
-        return False
-    if not torch.compiler.is_compiling() and compat.in_func_transform():
-        return False
-    for chain in [step for step in block.steps if isinstance(step, Chain)]:
-        linears = _is_plain_linear(children[chain.up]) and _is_plain_linear(children[chain.down])
-        if not (linears and all(_is_untouched(children[name], kind) for name, kind in chain.between)):
-            return False
-    return True
-
-
-def _is_plain_linear(layer: Any) -> bool:
-    # Quantised and tensor-parallel weights are subclasses.
-    plain = _is_untouched(layer, nn.Linear) and type(layer.weight) in (nn.Parameter, Tensor)
-    return plain and layer.weight.dtype in DTYPES and layer.weight.device.type in ("cpu", "cuda")
-
-
-def _is_untouched(layer: nn.Module, kind: type) -> bool:
-    return type(layer) is kind and not compat.has_hooks(layer) and _replaced_forward(layer) is None
-
-
-def _replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """The forward that someone has set on the instance, if any."""
-    return module.__dict__["forward"] if "forward" in module.__dict__ else None
+def _is_transformed() -> bool:
+    """Whether the call is being exported, or differentiated by other means than backward."""
+    if compat.is_exporting() or compat.in_forward_mode():
+        return True
+    return compat.in_func_transform() or torch.jit.is_tracing()

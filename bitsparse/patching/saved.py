@@ -7,7 +7,6 @@ the host waits for the device to learn each tensor's size, and that packing and 
 import contextlib
 import functools
 import math
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..format import BITS_DTYPE
 from ..packed import Packed, pack, unpack
+from .ledger import Call, Record
 
 _SAMPLE = 8192  # values looked at before a whole tensor is packed
 
@@ -29,19 +29,27 @@ def pack_saved() -> Iterator[None]:
     Wrap the forward pass; backward can run outside. Parameters, inputs and other tensors that autograd did not compute
     are left alone, since their owners keep them anyway. It has no effect in compiled code or inside a checkpoint.
     """
-    with packing(lambda tensor: compat.base(tensor).grad_fn is not None):
+    with packing(is_computed):
         yield
 
 
-def packing(wanted: Callable[[Tensor], bool]) -> contextlib.AbstractContextManager[Any]:
+def is_computed(tensor: Tensor) -> bool:
+    return compat.base(tensor).grad_fn is not None
+
+
+def packing(wanted: Callable[[Tensor], bool], record: Record | None = None) -> contextlib.AbstractContextManager[Any]:
     """Hooks that pack the saved tensors that are `wanted`, and pass what they keep to any hooks already in force."""
-    if torch.compiler.is_compiling() or not compat.saved_hooks_allowed():  # as under torch.func.grad
+    # torch.func.grad allows no hooks, and a checkpoint's drop every tensor and need the same ones again later.
+    if torch.compiler.is_compiling() or not compat.saved_hooks_allowed() or under_checkpoint_hooks():
         return contextlib.nullcontext()
-    outer = compat.saved_hooks()
-    # A checkpoint's hooks drop every tensor, and need the same ones again when it recomputes.
-    if outer is not None and getattr(outer[0], "__module__", None) == "torch.utils.checkpoint":
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_Saver(wanted, outer).save, operator.call)
+    saver = _Saver(wanted, compat.saved_hooks(), record)
+    return torch.autograd.graph.saved_tensors_hooks(saver.save, saver.restore)
+
+
+def under_checkpoint_hooks() -> bool:
+    """Whether this is the forward or the recomputation of a checkpoint that is not reentrant."""
+    hooks = compat.saved_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def is_hidden(widths: frozenset[int], tensor: Tensor) -> bool:
@@ -81,26 +89,54 @@ def pack_if_smaller(tensor: Tensor) -> Packed | None:
 
 
 class _Saver:
-    """Turns each saved tensor into a function that gives it back."""
+    """Turns each saved tensor into a function that gives it back, and tells a block's record the bytes."""
 
-    def __init__(self, wanted: Callable[[Tensor], bool], outer: tuple[Callable, Callable] | None) -> None:
-        self.wanted, self.outer = wanted, outer
+    def __init__(
+        self, wanted: Callable[[Tensor], bool], outer: tuple[Callable, Callable] | None, record: Record | None
+    ) -> None:
+        self.wanted, self.outer, self.record = wanted, outer, record
+        self.call = Call(witness=weakref.ref(self))  # autograd holds on to the hooks of each tensor that it saves
+        if record is not None:
+            record.add(self.call)
         # A ReLU's output is saved by the ReLU and again by whatever reads it, often as a view. They share one copy.
         self.seen: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Packed | None]]
         self.seen = weakref.WeakKeyDictionary()
 
     def save(self, tensor: Tensor) -> Callable[[], Tensor]:
-        packed = self._pack_once(tensor) if is_packable(tensor) and self.wanted(tensor) else None
+        packed = None
+        if is_packable(tensor):
+            packed = self._pack_once(tensor) if self.wanted(tensor) else None
+        elif (
+            self.record is not None and not tensor.is_nested and tensor.layout == torch.strided and self.wanted(tensor)
+        ):
+            self._leave(tensor)
         if packed is None:
             return self._keep(tensor)
         shape, strides, layout = tensor.shape, tensor.stride(), (packed.shape, packed.dtype, packed.sign_packing)
         mask, prefix, values = self._keep(packed.mask), self._keep(packed.prefix), self._keep(packed.values)
         return lambda: unpack(Packed(*layout, mask(), prefix(), values())).as_strided(shape, strides)
 
+    def restore(self, saved: Callable[[], Tensor]) -> Tensor:
+        if self.record is not None:
+            self.call.reached = True
+            self.record.ledger.note_backward()
+        return saved()
+
+    def _leave(self, tensor: Tensor) -> None:
+        kind = type(tensor).__name__ if type(tensor) is not Tensor else tensor.dtype
+        what = "slices of larger tensors" if kind in BITS_DTYPE else f"of type {kind}"
+        self.call.remark = f"it has hidden tensors that cannot be packed, being {what}"
+        self._count(tensor.nbytes, tensor.nbytes)
+
+    def _count(self, dense_bytes: int, kept_bytes: int) -> None:
+        self.call.dense_bytes += dense_bytes
+        self.call.kept_bytes += kept_bytes
+
     def _pack_once(self, tensor: Tensor) -> Packed | None:
         storage, contents = tensor.untyped_storage(), (compat.version(tensor), tensor.dtype)
         if storage not in self.seen or self.seen[storage][0] != contents:
             self.seen[storage] = contents, pack_if_smaller(tensor)
+            self._count(tensor.nbytes, (self.seen[storage][1] or tensor).nbytes)
         return self.seen[storage][1]
 
     def _keep(self, tensor: Tensor) -> Callable[[], Tensor]:

@@ -79,7 +79,7 @@ def test_a_captured_arena_reads_nothing_in_the_capture_and_follows_replays(nbyte
     block, arena = make_block(128, 8, 64, torch.float32, "cpu")[0], Arena(nbytes, "cpu")
     with (
         mock.patch.object(bitsparse.arena, "is_capturing", return_value=True),
-        mock.patch.object(arena, "_request_reading", side_effect=AssertionError),
+        mock.patch.object(arena._readings, "request", side_effect=AssertionError),
         mock.patch.object(arena, "_take_readings", side_effect=AssertionError),
     ):
         run(block, arena, 2)

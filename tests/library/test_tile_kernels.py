@@ -7,7 +7,8 @@ from checks import INTERPRETING, KERNEL_DEVICE, bits, error, needs_kernels, rand
 from bitsparse import backends, reference
 from bitsparse.format import CURSOR, MISS, MISSED, Store, Tiles, new_index, new_store, tile_count
 from bitsparse.hidden import Hidden, Up
-from bitsparse.kernels import portable
+from bitsparse.kernels import dropout, portable, routed
+from bitsparse.routing import route
 
 pytestmark = needs_kernels
 GUARD = 8192
@@ -90,3 +91,35 @@ def test_the_block_steps_equal_the_reference(kernels, dtype, squared):
         (*ours, our_sums), (*theirs, their_sums) = outcomes
         assert all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
         assert error(our_sums, their_sums) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_dropout_by_bits_equals_the_reference(dtype):
+    matrix, keep = random_bits((61, 75), dtype, 1).to(KERNEL_DEVICE), torch.rand(61, 75, device=KERNEL_DEVICE) < 0.7
+    for writer, reader in (dropout, reference), (reference, dropout):
+        first, second, mask = matrix.clone(), matrix.clone(), torch.empty(572, dtype=torch.uint8, device=KERNEL_DEVICE)
+        writer.drop(first, mask, keep)
+        reader.drop(second, mask)
+        assert torch.equal(bits(first), bits(matrix) * keep) and torch.equal(bits(second), bits(first))
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_the_routed_steps_equal_the_reference(squared):
+    torch.manual_seed(0)
+    # Expert 0 ends with a block of rows, 1 has none, and the last choices name no expert.
+    experts = torch.tensor([0] * 128 + [2] * 3 + [3] * 30 + [4] + [-1] * 6)[torch.randperm(168)].view(-1, 3)
+    routing, live = route(experts.to(KERNEL_DEVICE), 5), 162
+    x, w_up, g = (torch.randint(-2, 3, s).to(KERNEL_DEVICE, torch.float16) for s in ((168, 8), (5, 136, 8), (168, 136)))
+    weights = torch.randint(1, 5, experts.shape).to(KERNEL_DEVICE) / 4
+    tiles, _ = guarded_tiles(g, 0, False)
+    tiles.prefix.fill_(MISS)[1::4] = 0
+    tiles.store.counters[MISSED] = 7
+    g[live:] = torch.nan
+    outcomes = []
+    for backend in routed, reference:
+        hidden, grad = torch.ones_like(g), g.clone()
+        backend.recompute_routed(hidden, tiles, x, w_up, routing.ends)
+        d_weights = backend.differentiate_routed(hidden, grad, routing, weights, squared)
+        sums = [backend.combine(g, routing, given) for given in (weights, None)]
+        outcomes.append((hidden[:live], grad[:live], d_weights, *sums))
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(*outcomes, strict=True))

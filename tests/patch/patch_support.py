@@ -29,6 +29,7 @@ _HYBRID = {key: value for key, value in _GROUPED.items() if key != "num_hidden_l
 CONFIGS = {
     "nemotron_h": _HYBRID | dict(hybrid_override_pattern="M-*-"),
     "nemotron_h/moe": _HYBRID | dict(hybrid_override_pattern="*E"),
+    "nemotron_h/latent": _HYBRID | dict(hybrid_override_pattern="*E", n_routed_experts=6, moe_latent_size=16),
     "nemotron": _GROUPED,
     "arcee": _GROUPED,
     "jais2": _GROUPED,
@@ -82,6 +83,25 @@ def stack(blocks=3):
 
 def rows(count=64, seed=0):
     return torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+def with_lora(model, targets, **options):
+    import peft
+
+    torch.manual_seed(2)
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+def square_loss(model):
+    torch.manual_seed(1)
+    return model(rows()).square().sum()
+
+
+def fused_calls(model, forward=square_loss):
+    with recomputed_tiles() as counts:
+        forward(model).backward()
+    return len(counts)
 
 
 def pair(model):
@@ -159,13 +179,18 @@ def saved_bytes(model, forward):
 @contextlib.contextmanager
 def recomputed_tiles():
     """Lists, for each fused block that runs backward, the tiles that it has to recompute."""
-    counts, recompute = [], reference.recompute_and_differentiate
+    counts = []
 
-    def spy(hidden, tiles, up):
-        counts.append(int((tiles.prefix == -1).sum()))
-        recompute(hidden, tiles, up)
+    def spy_on(name):
+        recompute = getattr(reference, name)
 
-    with mock.patch.object(reference, "recompute_and_differentiate", spy):
+        def spy(hidden, tiles, *operands):
+            counts.append(int((tiles.prefix == -1).sum()))
+            recompute(hidden, tiles, *operands)
+
+        return mock.patch.object(reference, name, spy)
+
+    with spy_on("recompute_and_differentiate"), spy_on("recompute_routed"):
         yield counts
 
 

@@ -16,28 +16,18 @@ from patch_support import (
     WIDTH,
     assert_equal_gradients,
     compare,
+    fused_calls,
     gradients,
     mlp,
     no_garbage_collection,
     pair,
-    recomputed_tiles,
     rows,
+    square_loss,
     stack,
 )
 from torch import nn
 
 import bitsparse
-
-
-def square_loss(model):
-    torch.manual_seed(1)
-    return model(rows()).square().sum()
-
-
-def fused_calls(model, forward=square_loss):
-    with recomputed_tiles() as counts:
-        forward(model).backward()
-    return len(counts)
 
 
 class Squared(nn.Module):
@@ -143,7 +133,7 @@ def test_changes_after_patching_are_respected(change):
     dense, patched = pair(stack(1)[0])
     for model in dense, patched:
         CHANGES[change](model)
-    before, after = compare(dense, patched, square_loss, 0)
+    before, after = compare(dense, patched, square_loss, int(change in ("activation swapped", "layer added")))
     assert after < before
 
 

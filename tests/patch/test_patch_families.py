@@ -4,7 +4,6 @@ import copy
 import inspect
 
 import accelerate
-import peft
 import pytest
 import torch
 import transformers
@@ -23,6 +22,7 @@ from patch_support import (
     rows,
     saved_bytes,
     tokens,
+    with_lora,
 )
 
 import bitsparse
@@ -31,7 +31,8 @@ MLPS = ["model.layers.0.mlp", "model.layers.1.mlp"]
 # The blocks that patch must name, and how many of them take the fused path.
 FAMILIES = {
     "nemotron_h": (["model.layers.1.mixer", "model.layers.3.mixer"], 2),
-    "nemotron_h/moe": (["model.layers.1.mixer.experts", "model.layers.1.mixer.shared_experts"], 1),
+    "nemotron_h/moe": (["model.layers.1.mixer.experts", "model.layers.1.mixer.shared_experts"], 2),
+    "nemotron_h/latent": (["model.layers.1.mixer.experts", "model.layers.1.mixer.shared_experts"], 2),
     "nemotron": (MLPS, 2),
     "arcee": (MLPS, 2),
     "jais2": (MLPS, 2),
@@ -113,16 +114,15 @@ def test_autocast(family, dtype):
 @pytest.mark.parametrize(
     ("targets", "dtype", "fused"),
     [
-        (["up_proj", "down_proj"], torch.float32, 0),
-        (["down_proj"], torch.bfloat16, 0),  # the adapters keep an fp32 copy, and the first ReLU needs no gradient
+        (["up_proj", "down_proj"], torch.float32, 2),
+        (["down_proj"], torch.float32, 2),  # the first ReLU needs no gradient
+        (["up_proj"], torch.float32, 2),
         (["q_proj"], torch.float32, 2),
     ],
 )
 def test_lora(patch_first, targets, dtype, fused):
     def adapt(model):
-        torch.manual_seed(2)
-        config = peft.LoraConfig(r=4, target_modules=targets, lora_dropout=0.1, init_lora_weights=False)
-        return peft.get_peft_model(model, config)
+        return with_lora(model, targets, lora_dropout=0.1)
 
     dense, patched = adapt(build("arcee").to(dtype)), build("arcee").to(dtype)
     if patch_first:
@@ -147,7 +147,7 @@ def test_gradient_checkpointing(family, reentrant):
     unchecked, _ = kept_and_gradients(dense, one_batch)
     for model in dense, patched:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    before, after = compare(dense, patched, one_batch, FAMILIES[family][1])
+    before, after = compare(dense, patched, one_batch, 0)
     assert after <= before < unchecked
 
 

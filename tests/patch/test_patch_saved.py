@@ -133,7 +133,7 @@ def test_estimate_against_a_count_by_hand(capsys):
         assert row.share_of_kept == pytest.approx(HIDDEN / (2 * HIDDEN + 2 * WIDTH))
         line = next(line for line in printed.splitlines() if line.startswith(name))
         share, packed = f"{row.nonzero_share:.1%}", f"{row.packed_bytes / 2**20:.2f}"
-        assert line.split() == [name, "fused", share, "3.00", packed, "42.9%"]
+        assert line.split()[:6] == [name, "fused", share, "3.00", packed, "42.9%"]
 
     patched(x).sum().backward()
     nbytes, _ = saved_bytes(patched, lambda model: model(x))
