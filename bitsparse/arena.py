@@ -46,9 +46,11 @@ class Readings(Generic[Label]):
     def __init__(self) -> None:
         self._copies: deque[tuple[Tensor, Label]] = deque()
 
-    def request(self, counters: Tensor, label: Label) -> None:
+    def request(self, counters: Tensor, label: Label) -> Tensor:
+        """Returns the copy, which holds -1 until it arrives."""
         copy = torch.full(counters.shape, -1, dtype=counters.dtype, device="cpu", pin_memory=counters.is_cuda)
         self._copies.append((copy.copy_(counters, non_blocking=True), label))
+        return copy
 
     def arrived(self) -> list[tuple[list[int], Label]]:
         """The oldest readings, as far as they are complete. No counter is ever negative."""
@@ -79,7 +81,8 @@ class BaseArena:
         """`mask` has a row for each tile, and `x` one for each row of the block."""
         raise NotImplementedError
 
-    def _lookup(self, tag: Tensor) -> Store | None:
+    def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
+        """The store, if it still has the values, and `Tiles.complete`."""
         raise NotImplementedError
 
 
@@ -152,11 +155,11 @@ class Arena(BaseArena):
                     self._take_readings()
             return self._store_for_an_op(), torch.tensor([self._id, self._pass], device="cpu")
 
-    def _lookup(self, tag: Tensor) -> Store | None:
+    def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
         with self._lock:
             if tag.tolist()[1] == self._pass:
                 self._lost_blocks = 0
-                return self._store_for_an_op()
+                return self._store_for_an_op(), False
             self._lost_blocks += 1
             if self._lost_blocks == _LASTING_BLOCKS:
                 self._warn("it is reset between forward and backward. Reset it after backward")

@@ -6,7 +6,7 @@ in as a CPU handle, and goes on to backward as a CPU tag that says which pass th
 Dispatching an op that is written in Python costs host time, so eager calls that nothing traces go around it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from . import compat
 
 # The ops choose their buffer on the host, so mode="reduce-overhead" has to run them between its CUDA graphs.
 TAGS = (torch.Tag.cudagraph_unsafe,)
+_PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 _CURE = "bitsparse.unpatch(model) gives a patched block its own forward back"
 
 
@@ -33,7 +34,8 @@ def define_block(
     `forward` takes the `inputs` tensors that backward needs, then the bias of its output if it `adds_bias`, then
     anything else, and last `squared` and `sign_packing`. Its other results are saved.
 
-    `gradients(dy, inputs, saved, needs, squared, sign_packing)` returns those of the inputs that `needs` asks for.
+    `gradients(dy, *inputs, saved, needs, squared, sign_packing)` returns those of the inputs that `needs` asks for.
+    The compiler's cache knows a backward op only by its forward's name, so a new signature needs a new `name`.
     """
     forward_op = torch.library.custom_op(f"bitsparse::{name}_forward", forward, mutates_args=(), tags=TAGS)
     backward_op = torch.library.custom_op(f"bitsparse::{name}_backward", gradients, mutates_args=(), tags=TAGS)
@@ -51,8 +53,8 @@ def define_block(
                 _refuse_batched_gradients()
             saved, wanted = _saved_tensors(ctx), list(needs[:inputs])
             # With gradients on, the op is there to refuse a second backward pass.
-            run = backward_op if torch.is_grad_enabled() or _needs_dispatch(dy, *saved[:inputs]) else gradients
-            results = iter(run(dy, saved[:inputs], saved[inputs:], wanted, *ctx.options))
+            run = backward_op if torch.is_grad_enabled() or _needs_dispatch(dy, (dy, *saved)) else gradients
+            results = iter(run(dy, *saved[:inputs], saved[inputs:], wanted, *ctx.options))
             found = [next(results) if need else None for need in wanted]
             found.append(dy.sum(0) if adds_bias and needs[inputs] else None)
         return *found, *[None] * (len(needs) - len(found))
@@ -72,7 +74,7 @@ def define_block(
     undispatched: Any = type(f"bitsparse_{name}", (torch.autograd.Function,), methods)
 
     def block(*arguments: Any) -> Tensor:
-        if _needs_dispatch(*arguments[: inputs + adds_bias]):
+        if _needs_dispatch(arguments[0], arguments[: inputs + adds_bias]):
             return forward_op(*arguments)[0]
         return undispatched.apply(*arguments)
 
@@ -87,7 +89,8 @@ def _refuse_batched_gradients(*_: Any) -> NoReturn:
     raise RuntimeError(f"a BitSparse block does not support batched gradients; {_CURE}")
 
 
-def _fake_gradients(dy: Any, inputs: list[Tensor], saved: Any, needs: list[bool], *_: bool) -> list[Tensor]:
+def _fake_gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    *inputs, _, needs, _, _ = arguments
     return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs, strict=True) if need]
 
 
@@ -101,11 +104,8 @@ def _saved_tensors(ctx: Any) -> list[Any]:
         raise RuntimeError(f"{error}\n{cause}. Change a copy instead; or {_CURE}.") from None
 
 
-def _needs_dispatch(*tensors: Tensor | None) -> bool:
+def _needs_dispatch(x: Tensor, tensors: Sequence[Tensor | None]) -> bool:
     """Whether a compiler, a mode, a transform or a kind of tensor has to see the block as one op."""
-    return (
-        torch.compiler.is_compiling()
-        or compat.dispatch_modes() > 0
-        or compat.in_func_transform()
-        or any(t is not None and (type(t) not in (Tensor, nn.Parameter) or t.is_meta) for t in tensors)
-    )
+    if torch.compiler.is_compiling() or compat.dispatch_modes() > 0 or compat.in_func_transform():
+        return True
+    return not _PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_meta

@@ -56,6 +56,7 @@ class Tiles(NamedTuple):
     prefix: Tensor  # int32 [tiles]
     store: Store
     sign_packing: bool
+    complete: bool = False  # whether the host knows that no tile missed, and so need not launch a recomputation
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -47,10 +47,10 @@ def empty_kept(count: int, like: Tensor, exact: bool) -> Kept:
 def reopen(kept: Kept, sign_packing: bool) -> Tiles:
     """The saved tiles, all marked as misses if their values are gone."""
     arena = find_arena(kept.tag)
-    if arena is not None and (store := arena._lookup(kept.tag)) is not None:
-        return Tiles(kept.mask, kept.prefix, store, sign_packing)
+    if arena is not None and (found := arena._lookup(kept.tag)) is not None:
+        return Tiles(kept.mask, kept.prefix, found[0], sign_packing, complete=found[1])
     store = Store(kept.values, new_store(0, kept.mask.device).counters)
     if len(kept.values):
-        return Tiles(kept.mask, kept.prefix, store, sign_packing)
+        return Tiles(kept.mask, kept.prefix, store, sign_packing, complete=True)
     store.counters[MISSED].fill_(len(kept.prefix))
     return Tiles(kept.mask, torch.full_like(kept.prefix, MISS), store, sign_packing)

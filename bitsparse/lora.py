@@ -9,7 +9,7 @@ split into two 16-bit ones that add up to it, and thin products come out in floa
 Dropout draws the masks that PEFT's layer would.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -160,9 +160,21 @@ def _fake_forward(x: Tensor, w_up: Tensor, w_down: Tensor, *rest: Any) -> tuple[
 
 
 def _gradients(
-    dy: Tensor, inputs: list[Tensor | None], saved: list[Tensor], needs: list[bool], squared: bool, sign_packing: bool
+    dy: Tensor,
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
+    dropped: Tensor | None,
+    up_a: Tensor | None,
+    up_b: Tensor | None,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
+    saved: list[Tensor],
+    needs: list[bool],
+    squared: bool,
+    sign_packing: bool,
 ) -> list[Tensor]:
-    x, w_up, w_down, b_up, dropped, up_a, up_b, down_a, down_b = cast(list[Any], inputs)
     need_x, need_w_up, need_w_down, need_b_up, need_dropped, need_up_a, need_up_b, need_down_a, need_down_b = needs
     t_up, t_down, bits, *kept = saved
     with plain_context(x):
@@ -174,14 +186,15 @@ def _gradients(
         dz: Any = x.new_empty(shape) if needs_dz else None
         sums: Any = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if need_b_up else None
         hidden = Hidden(h, dz, sums, squared)
-        if dt_down is None or dz is None:
+        if down_a is None or dz is None:
             down_and_unpack(hidden, tiles, up, dy, aligned(w_down))
         else:
             _expand(dt_down, down_a.T, dz, add=False)
             if bits.numel():
                 _drop(dz, bits)
             tile_backend(dz.addmm_(dy, w_down)).unpack_and_differentiate(hidden, tiles)
-            (fused_backend(up.x, up.weight) or tile_backend(dz)).recompute_and_differentiate(hidden, tiles, up)
+            if not tiles.complete:
+                (fused_backend(up.x, up.weight) or tile_backend(dz)).recompute_and_differentiate(hidden, tiles, up)
 
         dw_down = dy.T @ h if need_w_down else None
         if need_down_a and bits.numel():
@@ -191,14 +204,14 @@ def _gradients(
 
         dt_up: Any = _reduce(dz, up_b) if up_b is not None and needs_dz else None
         dx = dz @ w_up if need_x else None
-        if dx is not None and dt_up is not None and dropped is None:
+        if dx is not None and up_a is not None and dropped is None:
             _expand(dt_up, up_a.T, dx, add=True)
         found = (
             dx,
             dz.T @ x if need_w_up else None,
             dw_down,
             sums.sum(0).to(x.dtype) if need_b_up else None,
-            _expand(dt_up, up_a.T, x.new_empty(x.shape), add=False) if need_dropped else None,
+            _expand(dt_up, up_a.T, x.new_empty(x.shape), add=False) if need_dropped and up_a is not None else None,
             _reduce((x if dropped is None else dropped).T, dt_up).T.contiguous() if need_up_a else None,
             _reduce(dz.T, t_up) if need_up_b else None,
             d_down_a,

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,14 +43,16 @@ def _fake_forward(
 
 def _gradients(
     dy: Tensor,
-    inputs: list[Tensor | None],
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
     kept: list[Tensor],
     needs: list[bool],
     squared: bool,
     sign_packing: bool,
 ) -> list[Tensor]:
     """The gradients of x, w_up, w_down and b_up, leaving out those that `needs` does not ask for."""
-    x, w_up, w_down, b_up = cast(list[Any], inputs)
     need_x, need_w_up, need_w_down, need_b_up = needs
     with plain_context(x):
         dy, w_down = aligned(dy), aligned(w_down)
@@ -73,10 +75,12 @@ def _gradients(
 block = define_block("ffn", _forward, _fake_forward, _gradients, inputs=4)
 
 
-@contextlib.contextmanager
-def plain_context(x: Tensor) -> Iterator[None]:
+def plain_context(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """No autocast, and the tensor's own GPU as the one that Triton launches on."""
-    kind = x.device.type
-    no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
-    with no_autocast, torch.cuda.device_of(x):
+    return _without_autocast(x) if torch.is_autocast_enabled(x.device.type) else torch.cuda.device_of(x)
+
+
+@contextlib.contextmanager
+def _without_autocast(x: Tensor) -> Iterator[None]:
+    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
         yield

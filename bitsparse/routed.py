@@ -136,9 +136,16 @@ def _fake_forward(
 
 
 def _gradients(
-    dy: Tensor, inputs: list[Tensor], saved: list[Tensor], needs: list[bool], squared: bool, sign_packing: bool
+    dy: Tensor,
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    weights: Tensor,
+    saved: list[Tensor],
+    needs: list[bool],
+    squared: bool,
+    sign_packing: bool,
 ) -> list[Tensor]:
-    x, w_up, w_down, weights = inputs
     need_x, need_w_up, need_w_down, need_weights = needs
     with plain_context(x):
         routing, tiles = Routing(*saved[:3]), reopen(Kept(*saved[3:]), sign_packing)
@@ -146,7 +153,8 @@ def _gradients(
         rows, dy = x.index_select(0, tokens), dy.index_select(0, tokens)
         hidden = x.new_empty(len(rows), w_up.size(1))
         tile_backend(hidden).unpack(hidden, tiles)
-        run.recompute_routed(hidden, tiles, rows, w_up, ends)
+        if not tiles.complete:
+            run.recompute_routed(hidden, tiles, rows, w_up, ends)
         dz = F.grouped_mm(dy, aligned(w_down), offs=ends)
         d_weights = run.differentiate_routed(hidden, dz, routing, weights.contiguous(), squared)
         dw_down = F.grouped_mm(dy.T, hidden, offs=ends) if need_w_down else None

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .. import compat
 from ..arena import ArenaStats, BaseArena, Readings, is_capturing, read_stats, with_headroom
-from ..format import CURSOR, UNIT_BYTES, Store, new_store, roomy_store
+from ..format import CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
 from .ledger import Buffer, Call, Ledger, Record
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs
@@ -49,9 +49,10 @@ class _Pass:
     buffer: Buffer
     first_serial: int
     first_tiles: int  # all that is known of a batch when its buffer is allocated
-    read_serial: int | None  # of the top block when its counters were last read; None if they are not to be
+    read_serial: int | None  # of the block up to which the stack was last read; None if it is not to be
     deaths: list[int] = field(default_factory=list)  # since the last block ran, of this pass or one before it
     stack: list[_Entry] = field(default_factory=list)
+    reading: Tensor | None = None  # the counters of the stack at that time, side by side
 
 
 class _Demand(NamedTuple):
@@ -117,14 +118,20 @@ class PatchArena:
         call.witness = weakref.ref(tag.untyped_storage(), free)
         return store, tag
 
-    def look_up(self, serial: int) -> tuple[Store, _Entry] | None:
+    def look_up(self, serial: int) -> tuple[Store, bool] | None:
         entry = self._live.get(serial)
         if entry is None or (store := entry.store) is None:
             return None
-        if not is_capturing(self.device):
-            with self._lock:
-                self._request_reading(entry.owner)
-        return store, entry
+        entry.call.reached = True
+        if entry.mask() is None:
+            entry.call.offloaded, entry.call.remark = True, _OFFLOADED
+        if is_capturing(self.device):
+            return store, False
+        with self._lock:
+            self._request_reading(entry.owner, serial)
+        # When the GPU waits for the host, the reading is here in time to save the pass's other blocks a launch.
+        reading = entry.owner.reading
+        return store, reading is not None and not any(reading.tolist()[MISSED :: store.counters.numel()])
 
     def _place(self, block: int, call: Call, dtype: torch.dtype) -> tuple[_Pass, Store, int]:
         """The pass that a call joins, its store, and the tiles of that pass with it."""
@@ -153,9 +160,9 @@ class PatchArena:
 
     def _rewind(self, current: _Pass, serial: int) -> bool:
         """Takes the dead blocks off the stack, and says whether the pass goes on."""
-        if not current.deaths:
+        if not (current.deaths and current.stack):
             return bool(current.stack)
-        self._request_reading(current)
+        self._request_reading(current, current.stack[-1].call.serial)
         dead = {current.deaths.pop() for _ in range(len(current.deaths))}
         while current.stack and current.stack[-1].call.serial in dead:
             dead.remove(current.stack.pop().call.serial)
@@ -163,12 +170,13 @@ class PatchArena:
             current.stack.clear()
         return bool(current.stack)
 
-    def _request_reading(self, current: _Pass) -> None:
-        if current.stack and current.read_serial != current.stack[-1].call.serial:
-            current.read_serial = current.stack[-1].call.serial
-            counters = torch.cat([entry.call.counters for entry in current.stack if entry.call.counters is not None])
-            blocks = [(entry.block, entry.call.tiles) for entry in current.stack]
-            self._readings.request(counters, (current.first_tiles, blocks))
+    def _request_reading(self, current: _Pass, serial: int) -> None:
+        """Of the stack up to this block. One above it may still be packing, in another thread."""
+        if current.read_serial is not None and current.read_serial < serial and current.stack:
+            entries = [entry for entry in current.stack if entry.call.serial <= serial]
+            counters = torch.cat([entry.call.counters for entry in entries if entry.call.counters is not None])
+            label = current.first_tiles, [(entry.block, entry.call.tiles) for entry in entries]
+            current.read_serial, current.reading = serial, self._readings.request(counters, label)
 
     def _learn(self, serial: int) -> None:
         """Takes in the readings that have arrived."""
@@ -228,16 +236,12 @@ class BlockArena(BaseArena):
             self.record.add(call)
         return reserved
 
-    def _lookup(self, tag: Tensor) -> Store | None:
+    def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
         serial, ledger = tag.tolist()[1], self.arenas.ledger
         ledger.note_backward()
         for arena in list(self.arenas.by_device.values()):
             if found := arena.look_up(serial):
-                store, entry = found
-                entry.call.reached = True
-                if entry.mask() is None:
-                    entry.call.offloaded, entry.call.remark = True, _OFFLOADED
-                return store
+                return found
         if call := self.record.find(serial):
             call.reached, call.lost, call.offloaded, call.remark = True, True, True, _LOST
         ledger.warn("saves nothing on a block", _LOST)

@@ -16,6 +16,7 @@ from .. import compat
 from ..format import CURSOR, MASK_WORDS, MISSED, tile_count
 
 _INDEX_BYTES = 4 * (MASK_WORDS + 1)  # a tile's mask and prefix
+_FIRST_JUDGED, _JUDGED_EVERY = 4, 16  # passes; judging takes host time
 _ABANDONED_CALLS = 16  # are remembered for each block, since offloading makes a call look abandoned
 
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
@@ -105,7 +106,8 @@ class Ledger:
     def note_backward(self) -> None:
         if not self._in_backward and compat.in_backward():
             self._in_backward = True
-            compat.after_backward(self._judge)
+            if self.current_pass < _FIRST_JUDGED or self.current_pass % _JUDGED_EVERY == 0:
+                compat.after_backward(self._judge)
 
     def warn(self, verdict: str, cause: str) -> None:
         if not any(known in cause for known in self.warned):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bitsparse
-from bitsparse import reference
+from bitsparse import keeping, lora, ops, routed
 from bitsparse.patching.patch import patches
 
 WIDTH, HIDDEN, VOCAB = 32, 192, 50
@@ -179,18 +179,17 @@ def saved_bytes(model, forward):
 @contextlib.contextmanager
 def recomputed_tiles():
     """Lists, for each fused block that runs backward, the tiles that it has to recompute."""
-    counts = []
+    counts, reopen = [], keeping.reopen
 
-    def spy_on(name):
-        recompute = getattr(reference, name)
+    def spy(kept, sign_packing):
+        tiles = reopen(kept, sign_packing)
+        counts.append(int((tiles.prefix == -1).sum()))
+        assert not (tiles.complete and counts[-1])
+        return tiles
 
-        def spy(hidden, tiles, *operands):
-            counts.append(int((tiles.prefix == -1).sum()))
-            recompute(hidden, tiles, *operands)
-
-        return mock.patch.object(reference, name, spy)
-
-    with spy_on("recompute_and_differentiate"), spy_on("recompute_routed"):
+    with contextlib.ExitStack() as stack:
+        for block in ops, lora, routed:
+            stack.enter_context(mock.patch.object(block, "reopen", spy))
         yield counts
 
 

@@ -1,6 +1,7 @@
 """The self-resetting arena under loops of every shape. Needs only torch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
+from bitsparse import ops
 
 CPU = torch.device("cpu")
 
@@ -70,6 +72,14 @@ def test_memory_is_flat_over_fifty_steps_and_abandoned_passes(between):
             after.append(allocations.nbytes + arena_bytes(model))
     assert set(after) == {0}
     assert len(set(during[1:])) == 1
+
+
+def test_backward_launches_no_recomputation_once_the_host_knows_of_no_miss():
+    _, model = pair(stack())
+    for complete in False, True:
+        with mock.patch.object(ops, "down_and_unpack", wraps=ops.down_and_unpack) as unpack:
+            loss_of(model).backward()
+        assert [call.args[1].complete for call in unpack.call_args_list] == [complete] * 3
 
 
 def test_a_pass_that_raises():
