@@ -34,6 +34,7 @@ class Runner:
         self._notes: dict[str, bool] = {}
         self.replays: dict[Any, replay.Replay] = {}
         self._passes, self._wants_replay, self._forward = 0, False, None
+        self._restless: list[CodeType] = []
         self._traced_in: defaultdict[Any, set[int]] = defaultdict(set)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,6 +53,8 @@ class Runner:
         finally:
             self.options.arena = None  # the model alone keeps it alive
             _active.reset(before)
+            while self._restless:  # not during the trace, whose end would undo it
+                compat.stop_tracing(self._restless.pop())
 
     @property
     def compiles_all(self) -> bool:
@@ -79,7 +82,7 @@ class Runner:
         passes = self._traced_in[code, shapes, torch.is_grad_enabled()]
         passes.add(self._passes)
         if sum(self._passes - each < _RESTLESS_PASSES for each in passes) >= 3:
-            compat.stop_tracing(code)
+            self._restless.append(code)
             self._note(
                 f"{code.co_qualname} reads a Python value that keeps changing, so it now runs as Python, with kernels "
                 "only in what it calls. Keep that value in a buffer to get the speed back."

@@ -5,6 +5,7 @@ import torch
 
 # pytest puts handlers on loggers that do not propagate, and a handler on this one makes every trace slow.
 logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").disabled = True
 
 
 def pytest_collection_modifyitems(items):

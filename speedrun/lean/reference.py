@@ -146,7 +146,7 @@ def activate(up: Up, squared: bool, scales: Tensor | None) -> Tensor:
 def differentiate(activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None:
     """Completes `hidden` from a dense activation."""
     assert hidden.grad is not None and hidden.grad_sums is not None and hidden.scaled is None
-    dz = dy @ w_down * (2 * activation.float().sqrt() if hidden.squared else 1)
+    dz = dy @ w_down * (2 * activation.sqrt() if hidden.squared else 1)  # the root rounds to relu(z) itself
     hidden.grad.copy_(dz.masked_fill_(activation == 0, 0))
     hidden.grad_sums.zero_()[0] = dz.float().sum(0)
 

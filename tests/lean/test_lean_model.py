@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from checks import bytes_left_by, error
+from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
 
 from bitsparse import backends
@@ -59,11 +59,11 @@ def test_what_a_block_keeps_in_tensors_of_the_models_width(device, settings, wid
     def kept(layers, rows):
         model, tokens = build(device, num_layers=layers, replay=False, **settings), batch(rows, device)
         model(*tokens)
-        return (
-            bytes_left_by(lambda: model(*tokens))[0]
-            if device == "cuda"
-            else memory.kept_for_backward(lambda: model(*tokens))
-        )
+        if device == "cpu":
+            return memory.kept_for_backward(lambda: model(*tokens))
+        before = torch.cuda.memory_allocated()
+        loss = model(*tokens)  # noqa: F841
+        return torch.cuda.memory_allocated() - before
 
     a_block_a_row = (kept(2, 4) - kept(2, 2) - kept(1, 4) + kept(1, 2)) / 2
     assert a_block_a_row / (SEQ_LEN * WIDTH * 2) == pytest.approx(widths + 0.05, abs=0.06)  # with the norms' scales

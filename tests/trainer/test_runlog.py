@@ -64,7 +64,7 @@ def test_running_out_of_memory_names_the_settings_and_keeps_out_dir_free(tmp_pat
     with monkeypatch.context() as patch:
         patch.setattr(train_gpt, "forward", exhausted)
         line = refusal(*toy.flags(settings))
-    assert line.endswith("lower microbatch_seqs from 64, or set ffn_cache to bitsparse, or set lean to true")
+    assert line.endswith("lower model_dim, num_layers or seq_len, or set ffn_cache to bitsparse, or set lean to true")
     toy.train_here(settings)
 
 
@@ -73,4 +73,4 @@ def test_the_memory_cap_holds_on_a_gpu(tmp_path):
     settings = toy.tiny_run(tmp_path, vocab_size=50304, memory_cap_gb=0.01)
     result = toy.finish(toy.start_training(settings, env=os.environ.copy()))
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "error: out of GPU memory under memory_cap_gb 0.01; lower microbatch_seqs" in result.stderr
+    assert "error: out of GPU memory under memory_cap_gb 0.01; lower model_dim" in result.stderr

@@ -38,7 +38,8 @@ def differentiate_kernel(
 ) -> None:
     down, column, at, inside = _own_tile(rows, COLUMNS)
     h = load_wide(activation + at, inside)
-    dz = tl.where(h == 0, 0.0, load_wide(grad + at, inside) * (2 * tl.sqrt(h) if SQUARED else 1.0))
+    slope = 2 * tl.sqrt(h).to(grad.dtype.element_ty).to(tl.float32) if SQUARED else 1.0
+    dz = tl.where(h == 0, 0.0, load_wide(grad + at, inside) * slope)
     tl.store(grad + at, dz, mask=inside)
     tl.store(sums + down * COLUMNS + column, tl.sum(dz, 0), mask=column < COLUMNS)
 
