@@ -73,7 +73,8 @@ def down_and_unpack(hidden: Hidden, tiles: Tiles, up: Up, dy: Tensor, w_down: Te
         if hidden.grad is not None:
             torch.mm(dy, w_down, out=hidden.grad)
         tile_backend(hidden.like).unpack_and_differentiate(hidden, tiles)
-    (fused_backend(up.x, up.weight) or tile_backend(hidden.like)).recompute_and_differentiate(hidden, tiles, up)
+    if not tiles.complete:
+        (fused_backend(up.x, up.weight) or tile_backend(hidden.like)).recompute_and_differentiate(hidden, tiles, up)
 
 
 def _suits_hopper(columns: int, dtype: torch.dtype, device: torch.device) -> bool:
@@ -106,5 +107,5 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """From these sizes on, fusing wins: see the `path` rows of records/kernels. TMA needs 16-byte rows."""
-    return width % 8 == 0 and rows >= 512 and rows * hidden >= 3 << 20
+    """Fusing wins on the device from 512 rows on, but takes the host longer to launch. TMA needs 16-byte rows."""
+    return width % 8 == 0 and rows >= 2048 and rows * hidden >= 3 << 20

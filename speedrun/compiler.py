@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speedrun import compat, lean, segments
 from speedrun.lean import mlp, pieces
+from speedrun.lean.matching import Match
 
 
 class Plan(NamedTuple):
@@ -52,15 +53,22 @@ def _cache_mlps(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Counter
         handle = graph.call_function(mlp.handle_of, (options,))
         sign_packing = graph.call_function(getattr, (options, "sign_packing"))
     for piece, match, place in pieces.found(graph, pieces.BARE_MLPS):
-        with graph.inserting_before(place):
-            if plan.ffn_cache == "bitsparse":
+        if plan.ffn_cache == "bitsparse":
+            with graph.inserting_before(place):
                 call = graph.call_function(mlp.packed, (handle, sign_packing), pieces.arguments_of(piece, match))
-            else:
-                inner, inputs, _ = segments.outline(module, sorted(match.nodes))
-                module.add_module(f"mlp_{count}", inner)
-                runner = compat.checkpoint_operator() if plan.compile else checkpoint
-                switches: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-                call = graph.call_function(runner, (graph.get_attr(f"mlp_{count}"), *inputs), switches)
+        else:
+            call = _checkpoint(plan, module, match, f"mlp_{count}")
         pieces.replace(match, call)
         count += 1
     return Counter({"MLP": count})
+
+
+def _checkpoint(plan: Plan, module: fx.GraphModule, match: Match, name: str) -> fx.Node:
+    """The weights are cast outside, so that backward does not cast them again."""
+    graph, nodes = module.graph, [node for node in sorted(match.nodes) if node.target not in ("type_as", "to", "float")]
+    inner, inputs, _ = segments.outline(module, nodes)
+    module.add_module(name, inner)
+    with graph.inserting_before(nodes[-1]):
+        run = compat.checkpoint_operator() if plan.compile else checkpoint
+        switches: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return graph.call_function(run, (graph.get_attr(name), *inputs), switches)

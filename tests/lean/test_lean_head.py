@@ -11,11 +11,11 @@ from speedrun.lean.reference import IGNORED, cap
 
 pytestmark = pytest.mark.gpu
 
-TOKENS, WIDTH, VOCABULARY = 2090, 128, 4160  # ragged against chunks, tiles and blocks
+TOKENS, WIDTH, VOCABULARY = 4150, 128, 4160  # ragged against chunks, tiles and blocks
 
 
 def lean(x, weight, bias, targets, softcap):
-    return head.loss(Options(head_chunk=1030), x, targets, 1e-7, softcap, weight=weight, bias=bias)[0]
+    return head.loss(Options(head_chunk=2060), x, targets, 1e-7, softcap, weight=weight, bias=bias)[0]
 
 
 def recipe(x, weight, bias, targets, softcap):
@@ -36,7 +36,7 @@ def gradients(loss_of, *arguments):
     ids=["untrained", "typical", "confident", "largest totals", "smallest totals"],
 )
 def test_gradients_are_the_recipes(spread, offset, softcap, monkeypatch):
-    if kernel_path(1030, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
+    if kernel_path(2060, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delattr(head, "_from_logits")
     torch.manual_seed(0)
