@@ -54,12 +54,16 @@ def import_transformers() -> Any:
     return transformers
 
 
-def build(shape: Shape, device: torch.device) -> Any:
-    """In bf16 and in training mode."""
+def build(shape: Shape, device: torch.device, experts: tuple[int, int] | None = None) -> Any:
+    """In bf16 and in training mode. With `experts`, all and active, each MLP is a mixture, as in Nemotron 3."""
     transformers = import_transformers()
     attention_heads, mamba_heads = max(1, shape.width // 128), shape.width // 32
+    mixture = {} if experts is None else {"n_routed_experts": experts[0], "num_experts_per_tok": experts[1]}
     config = transformers.NemotronHConfig(
-        hybrid_override_pattern=shape.pattern,
+        hybrid_override_pattern=shape.pattern.replace("-", "E") if experts else shape.pattern,
+        moe_intermediate_size=shape.mlp_width,
+        moe_shared_expert_intermediate_size=2 * shape.mlp_width,
+        **mixture,
         hidden_size=shape.width,
         intermediate_size=shape.mlp_width,
         vocab_size=shape.vocab_size,
@@ -72,7 +76,7 @@ def build(shape: Shape, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    _sparsify(model, shape.density)
+    sparsify(model, shape.density)
     return model
 
 
@@ -84,25 +88,38 @@ def mlps(model: Any) -> list[Any]:
     return [layer.mixer for layer in model.model.layers if layer.block_type == "mlp"]
 
 
+def _mixtures(model: Any) -> list[Any]:
+    return [layer.mixer for layer in model.model.layers if layer.block_type == "moe"]
+
+
 @torch.no_grad()
-def _sparsify(model: Any, density: float) -> None:
+def sparsify(model: Any, density: float) -> None:
     """Makes `density` of each MLP's activations nonzero.
 
     These MLPs have no bias to lower. So all embeddings get a common part, and each up projection is tilted against the
-    mean of its inputs, which then acts as a bias.
+    mean of its inputs, which then acts as a bias. Routers ignore that mean, which would favour a few experts.
     """
     embeddings = model.get_input_embeddings().weight
     embeddings.normal_().add_(torch.randn_like(embeddings[0]))
 
-    def tilt(up: nn.Linear, args: tuple[Tensor]) -> None:
-        x, weight = args[0].flatten(0, -2).float(), up.weight.float()
+    def tilt(mixer: Any, args: tuple[Tensor]) -> None:
+        x = args[0].flatten(0, -2).float()
         mean = F.normalize(x.mean(0), dim=0)
-        weight -= torch.outer(weight @ mean, mean)
-        # An activation is nonzero where this ratio exceeds the slope.
-        ratios = x @ weight[:1024].T / (x @ mean)[:, None]
-        up.weight.copy_(weight - ratios.quantile(1 - density) * mean)
 
-    hooks = [mlp.up_proj.register_forward_pre_hook(tilt) for mlp in mlps(model)]
+        def level(matrix: Tensor) -> Tensor:
+            weight = matrix.flatten(0, -2).float()
+            return weight.addr_(weight @ mean, mean, alpha=-1)
+
+        routed = hasattr(mixer, "experts")
+        if routed:
+            mixer.gate.weight.copy_(level(mixer.gate.weight))
+        for up in (mixer.experts.up_proj, mixer.shared_experts.up_proj.weight) if routed else (mixer.up_proj.weight,):
+            weight = level(up)
+            # An activation is nonzero where this ratio exceeds the slope.
+            ratios = x @ weight[:1024].T / (x @ mean)[:, None]
+            up.copy_(weight.sub_(ratios.quantile(1 - density) * mean).view_as(up))
+
+    hooks = [mixer.register_forward_pre_hook(tilt) for mixer in mlps(model) + _mixtures(model)]
     model.model(random_tokens(model, *_CALIBRATION_BATCH), use_cache=False)
     for hook in hooks:
         hook.remove()
@@ -112,10 +129,11 @@ def _sparsify(model: Any, density: float) -> None:
 def nonzero_share(model: Any, ids: Tensor) -> float:
     shares: list[float] = []
 
-    def count(_: nn.Module, args: tuple[Tensor]) -> None:
-        shares.append(int(args[0].count_nonzero()) / args[0].numel())
+    def count(_: nn.Module, args: object, activation: Tensor) -> None:
+        shares.append(int(activation.count_nonzero()) / activation.numel())
 
-    hooks = [mlp.down_proj.register_forward_pre_hook(count) for mlp in mlps(model)]
+    blocks = mlps(model) + [mixture.experts for mixture in _mixtures(model)]
+    hooks = [block.act_fn.register_forward_hook(count) for block in blocks]
     try:
         model.model(ids, use_cache=False)
     finally:

@@ -37,6 +37,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd function, without the host time that it spends on `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -71,12 +71,12 @@ def define_block(
         return results[0]
 
     methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
-    undispatched: Any = type(f"bitsparse_{name}", (torch.autograd.Function,), methods)
+    undispatched = compat.bare_apply(type(f"bitsparse_{name}", (torch.autograd.Function,), methods))
 
     def block(*arguments: Any) -> Tensor:
         if _needs_dispatch(arguments[0], arguments[: inputs + adds_bias]):
             return forward_op(*arguments)[0]
-        return undispatched.apply(*arguments)
+        return undispatched(*arguments)
 
     return block
 

@@ -90,11 +90,11 @@ class Experts(NamedTuple):
         return compute_dtype(x) if self.follows_autocast else self.w_up.dtype
 
     def run(self, x: Tensor, arena: BaseArena | None) -> Tensor:
-        # transformers keeps copies of the input and the routing, so the caller is free to overwrite them.
-        rows, weights = x.to(self.dtype(x), copy=not torch.compiler.is_compiling()), self.weights.clone()
-        w_up, w_down = self.w_up.to(rows.dtype), self.w_down.to(rows.dtype)
+        # Unlike a frozen chain, this keeps x itself: the shared expert keeps it anyway, and no model overwrites it.
+        rows, w_up, w_down = (tensor.to(self.dtype(x)) for tensor in (x, self.w_up, self.w_down))
         with torch.autocast(x.device.type, enabled=False):
-            return routed_ffn(rows, w_up, w_down, self.experts, weights, self.activation, arena).to(x.dtype)
+            y = routed_ffn(rows, w_up, w_down, self.experts, self.weights, self.activation, arena, sign_packing=True)
+        return y.to(x.dtype)
 
     def row_bytes(self, x: Tensor) -> RowBytes:
         (_, hidden, width), size = self.w_up.shape, self.dtype(x).itemsize

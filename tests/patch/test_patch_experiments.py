@@ -12,6 +12,7 @@ from patch_support import assert_equal_gradients, build, gradients, lm_loss, tok
 from transformers.models.nemotron_h import modeling_nemotron_h
 
 from benchmarks import mamba_scan, nemotron, nemotron_model, patch, plot
+from examples import finetune_lora
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "experiments"
 TOY = ["--width", "64", "--mlp_width", "512", "--vocab_size", "64", "--repeats", "1"]
@@ -44,7 +45,7 @@ def test_scan_equals_that_of_transformers():
 
 
 def test_default_model_is_the_8b(monkeypatch):
-    monkeypatch.setattr(nemotron_model, "_sparsify", lambda *_: None)
+    monkeypatch.setattr(nemotron_model, "sparsify", lambda *_: None)
     model = nemotron_model.build(nemotron.Settings(), torch.device("meta"))
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(8.1e9, rel=1e-3)
     nemotron.follow_protocol(model)
@@ -61,12 +62,35 @@ def test_arms_compute_the_same_gradients(arm):
 
 
 def test_patch(tmp_path):
-    dense, patched, hooked = run(patch, tmp_path, "--pattern", "*" + "-" * 8, "--lengths", "[128]")["rows"]
+    flags = "--pattern", "*" + "-" * 8, "--lengths", "[128]", "--cases", "[plain]"
+    dense, patched, checkpointed, hooked = run(patch, tmp_path, *flags)["rows"]
     assert dense["nonzero_share"] == pytest.approx(0.08, abs=0.01)
-    assert dense["loss"] == hooked["loss"] == pytest.approx(patched["loss"], rel=1e-3)
+    assert dense["loss"] == hooked["loss"] == checkpointed["loss"] == pytest.approx(patched["loss"], rel=1e-3)
     assert patched["arena_miss_share"] == 0 < patched["arena_demand_mib"] < patched["arena_mib"]
     assert max(patched["peak_mib"], hooked["peak_mib"]) < dense["peak_mib"]
     assert patched["time_ratio"] == patched["ms"] / dense["ms"]
+    assert dense["hidden_mib"] == 8 * 2 * 128 * 512 * 2 / 2**20 and patched["hidden_ratio"] < 0.1
+
+
+def test_patch_with_experts_and_lora(tmp_path):
+    torch.compiler.reset()
+    flags = "--pattern *- --lengths [128] --cases [experts,lora_compiled] --compiler eager --lora_rank 2 --experts 4"
+    sizes = "--active_experts 2 --experts_width 64 --expert_mlp_width 64 --expert_densities [0.1]"
+    rows = run(patch, tmp_path, *flags.split(), *sizes.split())["rows"]
+    for case, ratio in ("experts", "expert_layers_ratio"), ("lora_compiled", "hidden_ratio"):
+        dense, patched, checkpointed = plot.select(rows, case=case)
+        assert dense["loss"] == checkpointed["loss"] == pytest.approx(patched["loss"], rel=1e-3)
+        assert dense["nonzero_share"] == pytest.approx(dense["density"], abs=0.03)
+        assert patched["paths"] == "fused" and patched[ratio] < (0.5 if case == "experts" else 0.1)
+
+
+@pytest.mark.gpu
+def test_ligers_loss_and_norms_give_the_models_own_gradients():
+    pytest.importorskip("liger_kernel")
+    dense, ids = build("nemotron_h", hybrid_override_pattern="*-*-").cuda(), tokens().cuda()
+    expected, patched = gradients(dense, lm_loss(dense, ids)), nemotron_model.arm_of(dense, "bitsparse")
+    finetune_lora.use_liger_norms(patched)
+    assert_equal_gradients(gradients(patched, finetune_lora.liger_loss(patched, ids)), expected)
 
 
 def test_nemotron(tmp_path):
