@@ -135,6 +135,14 @@ def _fake_forward(
     return x.new_empty(x.shape[0], w_down.shape[1]), *routing, *kept
 
 
+def _weight_gradients(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    gradients = F.grouped_mm(dy.T, x, offs=ends)
+    # On Blackwell and on AMD's GPUs, PyTorch's kernel has left an expert without rows unwritten.
+    if x.is_cuda and (torch.version.hip or torch.cuda.get_device_capability(x.device)[0] > 9):
+        gradients.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+    return gradients
+
+
 def _gradients(
     dy: Tensor,
     x: Tensor,
@@ -157,9 +165,9 @@ def _gradients(
             run.recompute_routed(hidden, tiles, rows, w_up, ends)
         dz = F.grouped_mm(dy, aligned(w_down), offs=ends)
         d_weights = run.differentiate_routed(hidden, dz, routing, weights.contiguous(), squared)
-        dw_down = F.grouped_mm(dy.T, hidden, offs=ends) if need_w_down else None
+        dw_down = _weight_gradients(dy, hidden, ends) if need_w_down else None
         del dy, hidden
-        dw_up = F.grouped_mm(dz.T, rows, offs=ends) if need_w_up else None
+        dw_up = _weight_gradients(dz, rows, ends) if need_w_up else None
         del rows
         dx = run.combine(F.grouped_mm(dz, w_up, offs=ends), routing, None) if need_x else None
         return [grad for grad in (dx, dw_up, dw_down, d_weights if need_weights else None) if grad is not None]
