@@ -182,7 +182,8 @@ class Record:
                     dense += int(call.rows * stage.dense)
                     kept += int(call.rows * stage.extra) + call.tiles * _INDEX_BYTES
         if not (dense or kept or tiles):
-            return _UNUSED
+            idle = BlockReport("unchanged", f"{self.reason}, and it saved no tensor of its hidden width")
+            return idle if any(call.reached for call in calls) else _UNUSED
         remark = next((call.remark for call in calls if call.remark), self._remark(dense, kept, recomputed))
         reason = f"{self.reason}, and {remark}" if self.path == "hooks" and remark else remark or self.reason
         return BlockReport(self.path, reason, dense, kept, tiles, recomputed)

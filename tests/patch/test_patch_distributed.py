@@ -1,14 +1,16 @@
-"""DDP and FSDP2 on two gloo ranks, with a fused block and a hooked one. Needs only torch."""
+"""DDP, FSDP2 and tensor parallelism on two gloo ranks, with a fused block and a hooked one. Needs only torch."""
 
 import copy
 import datetime
 
+import pytest
 import torch
 import torch.distributed as dist
-from patch_support import assert_equal_gradients, mlp, recomputed_tiles, rows, saved_bytes
+from patch_support import assert_equal_gradients, mlp, pair, recomputed_tiles, rows, saved_bytes, stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import bitsparse
@@ -34,6 +36,16 @@ def sharded(model, linears=False):
     for module in *([model[0][0], model[0][2]] if linears else []), *model, model:
         fully_shard(module, mesh=mesh)
     return model
+
+
+def tensor_parallel(trains):
+    """Its hidden tensors are shards, or wrappers around them, so the patch can only say that it is idle."""
+    models = pair(stack(1)[0].requires_grad_(trains))
+    for model in models:
+        parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    x = rows().requires_grad_()
+    with pytest.warns(RuntimeWarning, match="saves nothing.*sharded"):
+        assert torch.equal(*(torch.autograd.grad(model(x).square().sum(), x)[0] for model in models))
 
 
 def run_rank(rank, rendezvous):
@@ -64,6 +76,8 @@ def run_rank(rank, rendezvous):
             assert_equal_gradients(actual, expected)
             assert counts[fused:] == [0] * fused
             assert after < 0.75 * before
+    for trains in True, False:
+        tensor_parallel(trains)
     dist.destroy_process_group()
 
 
