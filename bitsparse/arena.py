@@ -147,6 +147,7 @@ class Arena(BaseArena):
             if is_capturing(self.device):
                 self._captured_tiles = tiles + (self._captured_tiles if self._captured_pass == self._pass else 0)
                 self._captured_pass = self._pass
+                self._in_use.clear()  # of the warm-up, if a traceback or a cycle still holds them
             else:
                 self._join_stream()
                 if self._blocks % _LASTING_BLOCKS == 0:

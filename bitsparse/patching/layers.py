@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..ffn import DTYPES
 from ..lora import Adapter
-from .proofs import names_in, origin, steps_of
+from .proofs import TENSOR, Flags, names_in, origin, steps_of
 
 # Code of other libraries that cannot be run on a symbol is known by where it was written.
 _DROPOUT = "torch.nn.modules.dropout.Dropout.forward"
@@ -45,7 +45,7 @@ def projection(layer: Any) -> Projection | str:
     if compat.children(layer):
         return _adapted(layer) if origin(type(layer).forward) == _PEFT_LORA else _unknown(layer)
     bias = getattr(layer, "bias", None)
-    steps = _leaf_steps(layer, (("bias", None),) if bias is None else ())
+    steps = _leaf_steps(layer, (("weight", TENSOR), ("bias", None if bias is None else TENSOR)))
     if steps is None or len(steps) != 1 or not steps[0].startswith("linear"):
         return _unknown(layer)
     weight, bias = layer.weight, bias if "bias" in steps[0] else None
@@ -88,7 +88,7 @@ def unfit(tensor: Any) -> str | None:
     return None if tensor.is_cuda or tensor.device.type == "cpu" else f"is on the {tensor.device.type} device"
 
 
-def _leaf_steps(layer: nn.Module, flags: tuple[tuple[str, None], ...]) -> tuple[str, ...] | None:
+def _leaf_steps(layer: nn.Module, flags: Flags) -> tuple[str, ...] | None:
     forward, attributes = type(layer).forward, layer.__dict__
     switches = [(n, attributes[n]) for n in names_in(forward) if n in attributes and isinstance(attributes[n], bool)]
     return steps_of(forward, (), (*flags, *switches))

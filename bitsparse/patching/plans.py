@@ -149,7 +149,7 @@ def _narrows_adapter(side: Any, x: Tensor) -> bool:
 
 def _traced_stages(module: nn.Module) -> list[Any] | str:
     children = compat.children(module)
-    steps = steps_of(type(module).forward, tuple(children), ())
+    steps = steps_of(type(module).forward, tuple([name for name in children if children[name] is not None]), ())
     if steps is None or len(steps) < 3 or steps[0][0] != "." or steps[-1][0] != ".":
         return _NOT_PLAIN
     chain = _chain([children[step[1:]] if step[0] == "." else step for step in steps])

@@ -21,7 +21,8 @@ from .. import compat
 RELUS = F.relu, F.relu_, torch.relu, torch.relu_
 _FUNCTIONS = *RELUS, torch.square, torch.pow, F.linear
 
-Flags = tuple[tuple[str, bool | None], ...]
+Flags = tuple[tuple[str, bool | str | None], ...]
+TENSOR = "tensor"  # the value of a flag that stands for a parameter
 
 
 @compat.constant_when_compiled
@@ -63,7 +64,7 @@ def _trace(forward: Any, code: types.CodeType, children: tuple[str, ...], flags:
     scope["__builtins__"] = {}
     before, log = dict(scope), list[str]()
     try:
-        result = types.FunctionType(code, scope)(_StandIn(children, dict(flags)), _Symbol(log))
+        result = types.FunctionType(code, scope)(_StandIn(children, flags), _Symbol(log))
         plain = isinstance(result, _Symbol) and result.position == len(log) and scope == before
     except Exception:  # It wanted more than the stand-ins offer.
         return None
@@ -164,13 +165,19 @@ class _Parameter(_Opaque):
         return NotImplemented
 
 
+class _Child(_Opaque):
+    name: str
+
+    def __init__(self, name: str) -> None:
+        vars(self)["name"] = name
+
+    def __call__(self, x: _Symbol) -> _Symbol:
+        return x.then(f".{self.name}")
+
+
 class _StandIn(_Opaque):
-    """Stands for `self`: its children can be called, and its flags, weight and bias read."""
+    """Stands for `self`: its children can be called, and its flags read."""
 
-    def __init__(self, children: tuple[str, ...], flags: dict[str, bool | None]) -> None:
-        vars(self).update({name: _Parameter(name) for name in ("weight", "bias")}, **flags)
-        vars(self).update({name: functools.partial(_call, name) for name in children})
-
-
-def _call(child: str, x: _Symbol) -> _Symbol:
-    return x.then(f".{child}")
+    def __init__(self, children: tuple[str, ...], flags: Flags) -> None:
+        vars(self).update({name: _Parameter(name) if value == TENSOR else value for name, value in flags})
+        vars(self).update({name: _Child(name) for name in children})

@@ -8,7 +8,7 @@ import torch
 from blocks import assert_equal_to_dense, make_block, results
 
 import bitsparse.arena
-from bitsparse import Arena, ffn
+from bitsparse import Arena, ffn, keeping, reference
 
 
 @pytest.fixture
@@ -112,6 +112,16 @@ def test_replays_give_dense_gradients_as_the_density_changes():
         graph.replay()
         assert_equal_to_dense(got, block, dy)
         assert arena.stats().tiles == 32 and bool(arena.stats().missed_tiles) == misses
+
+
+def test_a_reset_leaves_its_values_to_an_op_that_another_thread_is_still_in():
+    arena, matrix = Arena(50_000, "cpu"), torch.randn(64, 64).relu()
+    tiles, _ = keeping.claim(arena.handle, 1, matrix, False)
+    reference.pack(matrix, tiles)
+    arena.reset()
+    reference.pack(2 * matrix, keeping.claim(arena.handle, 1, matrix, False)[0])
+    reference.unpack(found := torch.empty_like(matrix), tiles)
+    assert torch.equal(found, matrix)
 
 
 def test_a_copy_is_an_arena_of_its_own(block, device):

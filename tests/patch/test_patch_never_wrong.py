@@ -138,6 +138,17 @@ def test_layers_that_only_cast_are_fused(name):
         torch.testing.assert_close(gradients(patched, forward(patched)), gradients(dense, forward(dense)))
 
 
+@pytest.mark.parametrize("register", [nn.Module.register_parameter, nn.Module.register_module])
+def test_a_branch_on_something_that_is_missing(register):
+    class Branching(Block):
+        def forward(self, x):
+            return self.down(self.act(self.up(2 * x if self.bias is None else x)))
+
+    model = Branching()
+    register(model, "bias", None)
+    compare(*pair(model), square_loss, 0)
+
+
 def test_a_layer_with_its_own_call_is_called():
     class Loud(nn.Linear):
         def __call__(self, x):
