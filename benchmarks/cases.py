@@ -90,7 +90,7 @@ class _Passes:
                 gpt.one_pass(model, self.batch)
             sizes = {name: getattr(settings, name) for name in ("num_layers", "model_dim", "seq_len")}
             rows[arm] = {"arm": arm, "rows": self.rows, **sizes, **gpt.memory_of_pass(model, self.batch)}
-            rows[arm] |= {"replayed": model.runner.replay_bytes() > 0, "pieces": dict(model.runner.pieces)}
+            rows[arm] |= {"replayed": model.runner.replay.nbytes > 0, "pieces": dict(model.runner.pieces)}
         runs = {arm: partial(self.run, model) for arm, model in self.models.items()}
         times = timer.in_turns(runs, device, settings.repeats)
         for arm, time in times.items():

@@ -162,7 +162,7 @@ def one_pass(model: GPT, batch: Tensor) -> None:
 def memory_of_pass(model: GPT, batch: Tensor) -> dict[str, float]:
     """The peak with weights, gradients, batch, arena and CUDA graphs, and the arena's use."""
     peak = footprint.peak_mib(lambda: one_pass(model, batch), batch.device, [*model.parameters(), batch, model.arena])
-    peak += model.runner.replay_bytes() / MIB
+    peak += model.runner.replay.nbytes / MIB
     return {"tokens": batch[0].numel(), "peak_mib": peak, **footprint.arena_use(model.arena)}
 
 

@@ -16,7 +16,8 @@ class Up(NamedTuple):
 class RowScaled(NamedTuple):
     """For z = scale * (x @ weight.T) + bias with a scale for each row, as when a norm is folded into the matmul.
 
-    The gradient of z then comes multiplied by the scale. Only the fused Hopper kernels take this.
+    The gradient of z then comes multiplied by the scale. Only the fused Hopper kernels take this, in bf16. Unlike
+    the plain form, it lets an infinite gradient past a zero of the squared ReLU, as a NaN.
     """
 
     scales: Tensor  # fp32

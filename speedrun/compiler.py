@@ -6,6 +6,8 @@ stand-ins in for the pieces that they provably compute, and compiles the rest as
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from speedrun import compat, lean, segments
-from speedrun.lean import mlp, pieces
+from speedrun.lean import mlp, pieces, recompute
 from speedrun.lean.matching import Match
 
 
@@ -25,9 +27,16 @@ class Plan(NamedTuple):
     ffn_cache: str | None  # None with lean, whose stand-ins read it as they run
 
 
-class Program(NamedTuple):
+@dataclass(eq=False)
+class Program:
+    """A graph, ready to run."""
+
     run: Callable[..., Any]  # of `lean.Options`, then the graph's inputs
     pieces: Counter[str]
+
+    def __call__(self, options: lean.Options, *inputs: Any) -> Any:
+        with recompute.dropping() if options.recompute_attention else nullcontext():
+            return self.run(options, *inputs)
 
 
 def build(plan: Plan, module: fx.GraphModule, inputs: list[Any]) -> Program:
@@ -65,7 +74,10 @@ def _cache_mlps(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Counter
 
 def _checkpoint(plan: Plan, module: fx.GraphModule, match: Match, name: str) -> fx.Node:
     """The weights are cast outside, so that backward does not cast them again."""
-    graph, nodes = module.graph, [node for node in sorted(match.nodes) if node.target not in ("type_as", "to", "float")]
+    casts = {node for node in match.nodes if node.target in ("type_as", "to", "float")}
+    for cast in casts:  # type_as would reach into the checkpoint for its type
+        cast.target, cast.args = "to", (cast.args[0], compat.example(cast).dtype)
+    graph, nodes = module.graph, sorted(match.nodes - casts)
     inner, inputs, _ = segments.outline(module, nodes)
     module.add_module(name, inner)
     with graph.inserting_before(nodes[-1]):

@@ -102,7 +102,7 @@ def fit(
     def clear() -> None:
         model.zero_grad()
         model.arena = None
-        runner.replays.clear()
+        runner.replay = replay.Replay(runner.options)
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -6,6 +6,7 @@ numbers go on from the generator's state, and the arena finds its misses on the 
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd.function import once_differentiable
 
-from speedrun import compat
+from speedrun import compat, memory
+from speedrun.compiler import Program
 from speedrun.lean import Options
 
 EAGER_PASSES = 2  # the first makes the gradients and the second adds to them, and each compiles what it needs
-_CAPTURES = 3  # at most, for parameters that keep moving
+_CAPTURES = 3  # of one program, at most
 
 _captured: "weakref.WeakSet[_Graphs]" = weakref.WeakSet()
 
@@ -46,63 +48,73 @@ def obstacle(module: fx.GraphModule) -> str:
 
 
 class Replay:
-    """Calls `run`, eagerly at first and whenever a replay would not be the same."""
+    """Runs a model's programs: eagerly at first, and whenever a replay would not be the same. It holds one capture."""
 
-    def __init__(self, run: Callable[..., Any], options: Options) -> None:
-        self._run, self._options = run, options
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._graphs: _Graphs | None = None
-        self._passes, self._captures, self.note = 0, 0, ""
+        self._passes: Counter[Program] = Counter()
+        self._captures: Counter[Program] = Counter()
 
     @property
     def nbytes(self) -> int:
         """All that the graphs hold, with their gradients."""
         return 0 if self._graphs is None else self._graphs.nbytes
 
-    def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
-        self._passes += 1
-        if self._graphs is not None and self._graphs.is_in_use():
-            return self._run(*inputs)
-        if self._graphs is not None and self._graphs.frozen != _frozen(inputs, self._options):
-            self._graphs, self._passes = None, 1
-        if self._graphs is None and self._passes > EAGER_PASSES and self._captures <= _CAPTURES:
-            self._capture(inputs)
-        return self._run(*inputs) if self._graphs is None else _Replayed.apply(self._graphs, *inputs)
+    def __call__(self, program: Program, inputs: tuple[Tensor, ...], note: Callable[[str], None]) -> Any:
+        graphs = self._graphs
+        if graphs is not None and graphs.is_in_use():
+            return program(self._options, *inputs)
+        if graphs is None or graphs.frozen != _frozen(program, inputs, self._options):
+            del graphs
+            self._passes[program] += 1
+            if self._passes[program] <= EAGER_PASSES or self._captures[program] > _CAPTURES:
+                return program(self._options, *inputs)
+            self._passes[program], self._graphs = 0, None
+            if reason := self._capture(program, inputs):
+                self._captures[program] = _CAPTURES + 1
+                note(f"passes are not replayed, because {reason}")
+                return program(self._options, *inputs)
+            note("passes are replayed as CUDA graphs")
+        return _Replayed.apply(self._graphs, *inputs)
 
-    def _capture(self, inputs: tuple[Tensor, ...]) -> None:
-        self._captures += 1
-        if self._captures > _CAPTURES:
-            reason = "the parameters or the arena keep moving"
-        elif any(each.requires_grad and not (isinstance(each, nn.Parameter) and each.is_leaf) for each in inputs):
-            reason = "a tensor that is no parameter needs a gradient"
-        else:
-            try:
-                self._graphs, self.note = (
-                    _Graphs(self._run, inputs, self._options),
-                    "passes are replayed as CUDA graphs",
-                )
-                return
-            except torch.OutOfMemoryError:
+    def _capture(self, program: Program, inputs: tuple[Tensor, ...]) -> str:
+        """Returns the reason if it cannot."""
+        self._captures[program] += 1
+        if self._captures[program] > _CAPTURES:
+            return "the trace, the parameters' addresses or the arena keep changing"
+        if any(each.requires_grad and not (isinstance(each, nn.Parameter) and each.is_leaf) for each in inputs):
+            return "a tensor that is no parameter needs a gradient"
+        try:
+            self._graphs = _Graphs(program, inputs, self._options)
+        except RuntimeError as error:
+            if memory.is_out_of_memory(error):
                 raise
-            except RuntimeError as error:
-                reason = f"the capture failed: {str(error).splitlines()[0]}"
-        self._captures, self.note = _CAPTURES + 1, f"passes are not replayed, because {reason}"
+            return f"the capture failed: {str(error).splitlines()[0]}"
+        return ""
 
 
-def _frozen(inputs: tuple[Tensor, ...], options: Options) -> tuple[Any, ...]:
+def _frozen(program: Program, inputs: tuple[Tensor, ...], options: Options) -> tuple[Any, ...]:
     """What a capture depends on and the tracer does not guard."""
-    return *vars(options).values(), *(each.data_ptr() for each in inputs if isinstance(each, nn.Parameter))
+    return program, *vars(options).values(), *(each.data_ptr() for each in inputs if isinstance(each, nn.Parameter))
 
 
 @contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, counter: Tensor, pool: Any = None) -> Iterator[None]:
+    from bitsparse.matmul import sharing_a_counter
+
     # A wait for the device would break the capture for good. This turns it into an exception first.
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"), compat.refusing_waits():
+    with (
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        compat.refusing_waits(),
+        sharing_a_counter(counter),
+    ):
         yield
 
 
 class _Graphs:
-    def __init__(self, run: Callable[..., Any], inputs: tuple[Tensor, ...], options: Options) -> None:
-        self.frozen, self.arena = _frozen(inputs, options), options.arena
+    def __init__(self, program: Program, inputs: tuple[Tensor, ...], options: Options) -> None:
+        self.frozen, self.arena = _frozen(program, inputs, options), options.arena
         self.user: Callable[[], Any] = lambda: None
         # The graphs get twins of the parameters, which share their memory but have neither hooks nor a history.
         self.inputs = [_twin(each) for each in inputs]
@@ -111,17 +123,18 @@ class _Graphs:
         self.grads = [_take_over_grad(inputs[at]) for at in self.trained]
         for at, grad in zip(self.trained, self.grads, strict=True):
             self.inputs[at].grad = grad
+        self.counter = inputs[0].new_zeros(1, dtype=torch.int32)
 
         torch.cuda.empty_cache()
         reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         self._reset_arena()
-        with _capturing(self.forward):
-            outputs = run(*self.inputs)
+        with _capturing(self.forward, self.counter):
+            outputs = program(options, *self.inputs)
         self.differentiable = [output.requires_grad for output in outputs]
         ends = [output for output in outputs if output.requires_grad]
         self.outputs, self.d_outputs = [output.detach() for output in outputs], [torch.empty_like(end) for end in ends]
-        with _capturing(self.backward, self.forward.pool()):
+        with _capturing(self.backward, self.counter, self.forward.pool()):
             torch.autograd.backward(ends, self.d_outputs)
         pool = torch.cuda.memory_reserved() - reserved
         self.idle_bytes = pool - (torch.cuda.memory_allocated() - allocated)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from speedrun import compat, compiler, lean, replay
-from speedrun.lean import recompute
 
 # Code that is traced in three passes this close together depends on a Python value that keeps changing.
 _RESTLESS_PASSES = 512
@@ -32,13 +31,13 @@ class Runner:
         self.replay_below = _REPLAY_BELOW // settings.model_dim**2 if settings.replay else 0  # tokens
         self.pieces: Counter[str] = Counter()  # those that the last pass ran on stand-ins
         self._notes: dict[str, bool] = {}
-        self.replays: dict[Any, replay.Replay] = {}
+        self.replay = replay.Replay(self.options)
         self._passes, self._wants_replay, self._forward = 0, False, None
         self._restless: list[CodeType] = []
         self._traced_in: defaultdict[Any, set[int]] = defaultdict(set)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"replays": {}, "_forward": None, "_traced_in": defaultdict(set)}
+        return vars(self) | {"replay": replay.Replay(self.options), "_forward": None, "_traced_in": defaultdict(set)}
 
     def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
@@ -64,9 +63,6 @@ class Runner:
         """A model that is compiled whole runs eagerly in here. A lean one is quick to trace, and needs its head."""
         return nullcontext() if self.plan.lean else torch.compiler.set_stance("force_eager")
 
-    def replay_bytes(self) -> int:
-        return sum(each.nbytes for each in self.replays.values())
-
     def news(self) -> list[str]:
         """The notes for the log that have not been asked for yet."""
         fresh = [text for text, told in self._notes.items() if not told]
@@ -90,25 +86,11 @@ class Runner:
 
     def _run(self, program: compiler.Program, code: CodeType, obstacle: str, inputs: tuple[Any, ...]) -> Any:
         self.pieces.update(program.pieces)
-        run = functools.partial(_with_options, program.run, self.options)
-        if not self._wants_replay:
-            return run(*inputs)
-        if obstacle := obstacle or ("" if code is self._forward else "the model is not traced as one graph"):
+        obstacle = obstacle or ("" if code is self._forward else "the model is not traced as one graph")
+        if self._wants_replay and obstacle:
             self._note(f"passes are not replayed, because {obstacle}")
             self._wants_replay = False
-            return run(*inputs)
-        if program.run not in self.replays:
-            self.replays[program.run] = replay.Replay(run, self.options)
-        each = self.replays[program.run]
-        outputs = each(inputs)
-        if each.note:
-            self._note(each.note)
-        return outputs
-
-
-def _with_options(run: Callable[..., Any], options: lean.Options, *inputs: Any) -> Any:
-    with recompute.dropping() if options.recompute_attention else nullcontext():
-        return run(options, *inputs)
+        return self.replay(program, inputs, self._note) if self._wants_replay else program(self.options, *inputs)
 
 
 @functools.cache

@@ -20,6 +20,6 @@ memory. `bitsparse.backends` therefore picks it only on the Triton versions that
 """
 
 from . import ptx, tiles
-from .kernel import Epilogue, Marked, matmul
+from .kernel import Epilogue, Marked, matmul, sharing_a_counter
 
-__all__ = ["Epilogue", "Marked", "matmul", "ptx", "tiles"]
+__all__ = ["Epilogue", "Marked", "matmul", "ptx", "sharing_a_counter", "tiles"]

@@ -8,6 +8,8 @@ Blocks are claimed from a counter, so that a processor which another kernel hold
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,8 @@ _DEPTH = gl.constexpr(64)
 _SLOTS = gl.constexpr(3)
 # The loader is at most six blocks ahead of the epilogue, so it never overwrites an announcement that is still unread.
 _ANNOUNCEMENTS = gl.constexpr(8)
+
+_counters: dict[torch.cuda.Stream, Tensor] = {}
 
 
 class Epilogue(NamedTuple):
@@ -154,6 +158,8 @@ def _load(
                 slot, phase = _advance(slot, phase)
         claim = gl.atomic_add(claimed, 1, sem="relaxed")  # the answer comes while the ring is full
     _announce(queue, turn, -1)
+    if claim == blocks + gl.num_programs(0) - 1:  # each processor ends with one claim too many, and this is the last
+        gl.store(claimed, 0)
 
 
 @gluon.jit
@@ -319,7 +325,7 @@ def matmul(
         _Affine(row_scales, bias),
         epilogue.operands,
         only,
-        a.new_zeros(1, dtype=torch.int32),
+        _counter(a.device),
         rows,
         _shape(columns, width, across, band, b_by_rows),
         EPILOGUE=epilogue.function,
@@ -327,6 +333,22 @@ def matmul(
         num_warps=4,
         maxnreg=128,
     )
+
+
+@contextmanager
+def sharing_a_counter(counter: Tensor) -> Iterator[None]:
+    """Matmuls on the current stream claim their blocks from this int32 zero. That saves each of them a launch."""
+    stream = torch.cuda.current_stream(counter.device)
+    _counters[stream] = counter
+    try:
+        yield
+    finally:
+        del _counters[stream]
+
+
+def _counter(device: torch.device) -> Tensor:
+    shared = _counters.get(torch.cuda.current_stream(device)) if _counters else None
+    return torch.zeros(1, dtype=torch.int32, device=device) if shared is None else shared
 
 
 @functools.cache

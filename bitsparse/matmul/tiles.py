@@ -119,10 +119,10 @@ def no_sums() -> gl.tuple:
 
 
 @gluon.jit
-def add_to_sums(sums: gl.tuple, values: gl.tuple, weight: gl.tensor) -> gl.tuple:
+def add_to_sums(sums: gl.tuple, values: gl.tuple) -> gl.tuple:
     added: gl.tuple = ()
     for i in gl.static_range(8):
-        added += (sums[i] + values[i] * weight,)
+        added += (sums[i] + values[i],)
     return added
 
 

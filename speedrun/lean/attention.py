@@ -29,11 +29,11 @@ class _QKV(torch.autograd.Function):
         qkv, head_scales = run.rotated_qkv(up, scales, heads)
         if options.recompute_attention:
             recompute.offer(qkv, lambda x, w, b, r: run.rotated_qkv(Up(x, w, b), r, heads)[0], *up, scales)  # type: ignore[arg-type]
-        ctx.save_for_backward(x, up.weight, up.bias, scales, qkv, head_scales, heads.angular_freq, *parameters)
+        ctx.save_for_backward(x, up.weight, up.bias, scales, qkv, head_scales, heads.angular_freq, *parameters[:4])
         ctx.layers, ctx.heads, ctx.eps, ctx.shape = layers, heads, eps, stream.shape
         ctx.set_materialize_grads(False)
         shape = *stream.shape[:2], -1, 2 * len(heads.angular_freq)
-        return *(part.view(shape).detach() for part in qkv), stream.detach()
+        return *(part.view(shape).detach() for part in qkv.unbind()), stream.detach()
 
     @staticmethod
     @once_differentiable

@@ -15,7 +15,7 @@ from .reference import Layers
 
 def rows_of(x: Tensor) -> Tensor:
     """As a matrix that a kernel can take."""
-    return aligned(x.reshape(-1, x.size(-1)))
+    return aligned(x.flatten(0, -2))
 
 
 def shaped(rows: Tensor, like: Tensor) -> Tensor:

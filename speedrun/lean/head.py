@@ -26,7 +26,7 @@ _VALIDATION_CHUNK = 2048  # with no weight gradient to pass over, a small chunk 
 def _from_logits(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice], training: bool
 ) -> tuple[Tensor, ...]:
-    """Each token's logit for its target, its softmax's total, and the parameters' gradients. x becomes its own."""
+    """For each token its target's logit, its softmax's total and 1; then the parameters' gradients; x's replaces x."""
     run, hits, totals = backend(x), [], []
     d_weight = x.new_empty(weight.shape if training else 0, dtype=torch.float32)
     d_bias = torch.zeros_like(bias, dtype=torch.float32)
@@ -39,7 +39,7 @@ def _from_logits(
             run.add_product(d_weight, logits.T, x[chunk], fresh=chunk.start == 0)
             torch.mm(logits, weight, out=x[chunk])
         del logits  # before the next chunk's are made
-    return torch.cat(hits)[:, 0].float(), torch.cat(totals), d_weight, d_bias
+    return torch.cat(hits)[:, 0].float(), torch.cat(totals), d_bias.new_ones(len(x)), d_weight, d_bias
 
 
 class _Loss(torch.autograd.Function):
@@ -64,14 +64,10 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        x, gains, d_normed, *grads = ctx.saved_tensors
+        x, gains, d_normed, factors, *grads = ctx.saved_tensors
         with plain_context(x):
-            scaled_gains = d_loss.expand(x.size(1)).contiguous() if gains is None else d_loss * gains
-            dx, sums, d_gains = backend(x).normalize_backward(x, scaled_gains, ctx.eps, d_normed)
-            results = [
-                gradients.with_sums(dx.view(ctx.shape), sums),
-                None if gains is None else d_loss * d_gains.sum(0),
-            ]
+            dx, sums, d_gains = backend(x).normalize_backward(x, gains, ctx.eps, d_normed, factors=d_loss * factors)
+            results = [gradients.with_sums(dx.view(ctx.shape), sums), None if gains is None else d_gains.sum(0)]
             for parameter, grad in zip(ctx.parameters, grads, strict=True):
                 if (total := None if parameter is None else gradients.addable(parameter)) is not None:
                     total.addcmul_(grad, d_loss)

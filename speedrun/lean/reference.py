@@ -79,9 +79,18 @@ def normalize(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
 
 
 def normalize_backward(
-    x: Tensor, gains: Tensor | None, eps: float, d_normed: Tensor, d_stream: Tensor | None = None
+    x: Tensor,
+    gains: Tensor | None,
+    eps: float,
+    d_normed: Tensor,
+    d_stream: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dx with `d_stream` added, and in parts its column sums and the gradient of the gains."""
+    """dx with `d_stream` added, and in parts its column sums and the gradient of the gains.
+
+    Each row of `d_normed` is first multiplied by its entry of `factors`.
+    """
+    d_normed = d_normed if factors is None else d_normed * factors[:, None]
     gains = x.new_ones(x.size(1)) if gains is None else gains
     dx, d_gains = _pull_back(lambda x, gains: _normalize(x, gains, eps), (x, gains), d_normed)
     if d_stream is not None:

@@ -37,9 +37,9 @@ def assert_same(name, *arguments, like, parts=()):
 @pytest.mark.parametrize("scale", [1, 3e-4])  # the small one shows the epsilon
 def test_norms(draw, scale):
     x, gains = draw(69, 384) * scale, draw(384).float()
-    for own_gains, d_stream in (gains, None), (None, draw(69, 384)):
+    for own_gains, d_stream, factors in (gains, None, draw(69).float()), (None, draw(69, 384), None):
         assert_same("normalize", x, own_gains, EPS, like=x)
-        assert_same("normalize_backward", x, own_gains, EPS, draw(69, 384), d_stream, like=x, parts=(1, 2))
+        assert_same("normalize_backward", x, own_gains, EPS, draw(69, 384), d_stream, factors, like=x, parts=(1, 2))
     assert_same("sum_squares", x, like=x)
     assert_same("row_scales", draw(5, 69).float().square() * scale**2, 384, EPS, like=x)
 

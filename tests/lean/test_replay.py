@@ -47,7 +47,7 @@ def test_accumulation_as_the_density_and_the_misses_change(settings):
         misses.append(models[1].arena and models[1].arena.stats().missed_tiles)
     assert models[1].runner.news() == [REPLAYED] and not models[0].runner.news()
     assert models[1].arena is None or misses[1] == 0 < misses[0] < misses[2]
-    assert models[1].runner.replay_bytes() > 0 < replay.idle_bytes()
+    assert models[1].runner.replay.nbytes > 0 < replay.idle_bytes()
 
 
 @pytest.mark.gpu
@@ -71,7 +71,7 @@ def test_an_edit_that_depends_on_the_step_and_the_data(step, replayed):
             model.step = step(at)
         assert_same_passes(models)
     news = models[1].runner.news()
-    assert news == [REPLAYED] if replayed else any("keeps changing" in note for note in news)
+    assert news == [REPLAYED] if replayed else any("keeps changing" in note for note in models[0].runner.news() + news)
 
 
 @pytest.mark.gpu
@@ -105,7 +105,7 @@ def test_other_uses_of_a_replayed_pass():
         assert_alike(want, got)
     for model in models:
         model.proj.weight.data = 2 * model.proj.weight.data
-    assert_same_passes(models)
+    assert_same_passes(models, passes=5)
 
 
 @pytest.mark.parametrize(

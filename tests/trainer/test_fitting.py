@@ -37,7 +37,7 @@ def test_a_microbatch_that_the_user_names_is_the_only_choice():
 def test_under_a_cap_a_run_takes_a_smaller_microbatch_and_gives_the_same_loss(tmp_path):
     sizes = {"vocab_size": 4096, "num_layers": 4, "model_dim": 256, "seq_len": 1024, "batch_tokens": 65536}
     settings = toy.tiny_run(tmp_path, **sizes, val_tokens=4096, steps=3, lean=True)
-    toy.write_tokens(tmp_path / "train_0.bin", 3 * 65536 + 1, 0, 64)
+    toy.write_tokens(tmp_path / "train_0.bin", 3 * 65536 + 2, 0, 64)
     toy.write_tokens(tmp_path / "val_0.bin", 4097, 1, 64)
     runs, logs = [settings | {"memory_cap_gb": cap, "out_dir": f"{tmp_path}/{cap}"} for cap in (0, 0.7)], []
     try:

@@ -200,36 +200,52 @@ def differentiate(
     r: gl.tuple, grads: gl.tuple, totals: _Totals, tile: Tile, hidden: Hidden, BAND: gl.constexpr
 ) -> _Totals:
     """Completes one band of `hidden`, from its four quads of relu(z) and of the activation's gradient."""
-    sums, products = totals.sums, ()
+    DTYPE: gl.constexpr = (hidden.activation if hidden.grad is None else hidden.grad).dtype.element_ty
+    sums, dzs = totals.sums, ()
     for i in gl.static_range(4):
         if hidden.activation is not None:
-            activation = activate(r[i], hidden.squared, hidden.activation.dtype.element_ty)
-            tiles.store_quad(hidden.activation, tile, activation, 4 * BAND + i)
+            tiles.store_quad(hidden.activation, tile, activate(r[i], hidden.squared, DTYPE), 4 * BAND + i)
         if hidden.grad is not None:
-            dz = _pull_back(r[i], grads[i], hidden.squared, hidden.grad.dtype.element_ty)
-            tiles.store_quad(hidden.grad, tile, dz, 4 * BAND + i)
-            if hidden.scaled is not None:
-                products += (_inner_product(dz, r[i], totals.bias, hidden.grad.dtype.element_ty),)
-            if hidden.grad_sums is not None:
-                weight = 1.0 if hidden.scaled is None else totals.inverses[BAND][i]
-                sums = tiles.add_to_sums(sums, ptx.widen_quad(dz, hidden.grad.dtype.element_ty), weight)
+            dzs += (_pull_back(r[i], grads[i], hidden.squared, hidden.scaled is None, DTYPE),)
+            tiles.store_quad(hidden.grad, tile, dzs[i], 4 * BAND + i)
+            if hidden.grad_sums is not None and hidden.scaled is None:
+                sums = tiles.add_to_sums(sums, ptx.widen_quad(dzs[i], DTYPE))
     if hidden.scaled is not None:
+        products: gl.tuple = ()
+        for i in gl.static_range(4):
+            products += (_inner_product(dzs[i], r[i], totals.bias, DTYPE),)
         tiles.store_row_sums(hidden.scaled.products, products, tile, BAND)
+        sums = tiles.add_to_sums(sums, ptx.widen_quad(_weighted_sum(dzs, totals.inverses[BAND], DTYPE), DTYPE))
     if BAND == 3 and hidden.grad_sums is not None:
         tiles.store_column_sums(hidden.grad_sums, sums, tile)
     return _Totals(sums, totals.bias, totals.inverses)
 
 
 @gluon.jit
-def _pull_back(r: ptx.Quad, grads: ptx.Quad, SQUARED: gl.constexpr, DTYPE: gl.constexpr) -> ptx.Quad:
+def _pull_back(
+    r: ptx.Quad, grads: ptx.Quad, SQUARED: gl.constexpr, STOPS_INFINITY: gl.constexpr, DTYPE: gl.constexpr
+) -> ptx.Quad:
     dz: gl.tuple = ()
     for i in gl.static_range(4):
         grad = grads[i]
         if SQUARED:
             grad = ptx.pairwise("mul", grad, ptx.pairwise("add", r[i], r[i], DTYPE), DTYPE)
-        # A selection, since an infinite gradient must not get past a zero.
-        dz += (grad & ptx.pairwise("set.neu.u32", r[i], 0, DTYPE),)
+        if STOPS_INFINITY or not SQUARED:  # a product with zero would make a NaN of it
+            grad &= ptx.pairwise("set.neu.u32", r[i], 0, DTYPE)
+        dz += (grad,)
     return dz
+
+
+@gluon.jit
+def _weighted_sum(quads: gl.tuple, weights: gl.tuple, DTYPE: gl.constexpr) -> ptx.Quad:
+    """Of four rows, in their own type. Most of the terms are zero, so it seldom rounds more than once."""
+    total: gl.tuple = ()
+    for pair in gl.static_range(4):
+        own = gl.to_tensor(0)
+        for i in gl.static_range(4):
+            own = ptx.multiply_add(quads[i][pair], ptx.narrow(weights[i], weights[i], DTYPE), own, DTYPE)
+        total += (own,)
+    return total
 
 
 @gluon.jit

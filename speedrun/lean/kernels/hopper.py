@@ -87,7 +87,7 @@ def _through_norm(tile: Tile, operands: _NormGradient) -> None:
             for j in gl.static_range(8):
                 values += (product[j] - x[j] * along[i] + d_stream[j],)
             tiles.store_quad(operands.dx, tile, ptx.narrow_quad(values, DTYPE), 4 * band + i)
-            sums = tiles.add_to_sums(sums, values, 1.0)
+            sums = tiles.add_to_sums(sums, values)
     tiles.store_column_sums(operands.dx_sums, sums, tile)
 
 

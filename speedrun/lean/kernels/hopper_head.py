@@ -123,15 +123,17 @@ def factorize(
 
 def differentiate(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each token's logit for its target, its softmax's total, and the parameters' gradients. x becomes its own."""
-    width, hits, totals = x.size(1), [], []
+) -> tuple[Tensor, ...]:
+    """Each token's logit for its target, its softmax's total and its right factor, and the parameters' gradients.
+
+    x becomes its own gradient, but for that factor.
+    """
+    width, found = x.size(1), []
     sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32)
     for chunk in chunks:
         hit, total, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
-        hits.append(hit)
-        totals.append(total)
-        torch.mul(torch.mm(left, weight, out_dtype=torch.float32), right[:, None], out=x[chunk])
+        found.append((hit, total, right))
+        torch.mm(left, weight, out=x[chunk])
         add_product(sums, left.T, folded, fresh=chunk.start == 0)
         del left  # before the next chunk's is made
-    return torch.cat(hits), torch.cat(totals), sums[:, :width], sums[:, width] + sums[:, width + 1]
+    return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width] + sums[:, width + 1]

@@ -50,6 +50,7 @@ def normalize_backward_kernel(
     gains: tl.tensor,
     d_normed: tl.tensor,
     d_stream: tl.tensor,
+    factors: tl.tensor,
     dx: tl.tensor,
     dx_sums: tl.tensor,
     d_gains: tl.tensor,
@@ -64,8 +65,10 @@ def normalize_backward_kernel(
     d_gain, dx_sum = tl.zeros((_ROWS, COLUMNS), tl.float32), tl.zeros((_ROWS, COLUMNS), tl.float32)
     # Wide rows would not fit three times in the shared memory of a small card.
     for step in tl.range(_BACKWARD_STEPS, num_stages=3 if COLUMNS <= 1024 else 1):
-        _, at, inside = _rows(tl.program_id(0) * _BACKWARD_STEPS + step, rows, column, WIDTH)
+        row, at, inside = _rows(tl.program_id(0) * _BACKWARD_STEPS + step, rows, column, WIDTH)
         x, dy = load_wide(stream + at, inside), load_wide(d_normed + at, inside)
+        if factors is not None:
+            dy *= load_wide(factors + row, row < rows)
         result = 0.0 if d_stream is None else load_wide(d_stream + at, inside)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
         unit, d_unit = x * scale, dy * gain
@@ -131,11 +134,17 @@ def normalize(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
 
 
 def normalize_backward(
-    x: Tensor, gains: Tensor | None, eps: float, d_normed: Tensor, d_stream: Tensor | None = None, scaled: bool = False
+    x: Tensor,
+    gains: Tensor | None,
+    eps: float,
+    d_normed: Tensor,
+    d_stream: Tensor | None = None,
+    factors: Tensor | None = None,
+    scaled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx, parts = torch.empty_like(x), -(-len(x) // (_ROWS.value * _BACKWARD_STEPS.value))
     dx_sums, d_gains = (x.new_empty(parts, x.size(1), dtype=torch.float32) for _ in range(2))
-    tensors = x, gains, d_normed, d_stream, dx, dx_sums, None if scaled else d_gains
+    tensors = x, gains, d_normed, d_stream, factors, dx, dx_sums, None if scaled else d_gains
     normalize_backward_kernel[(parts,)](*tensors, eps, *x.shape, SCALED=scaled, **_launch(x))
     return dx, dx_sums, d_gains
 
