@@ -8,7 +8,7 @@ python=$venv/bin/python
 
 usage() {
     cat <<'END'
-./run.sh [flags]                             train dense and BitSparse on text that is already here, and compare them
+./run.sh [flags]                             compare dense, BitSparse and the default on text that is already here
 ./run.sh configs/X.toml [flags]              fetch the data that X needs, and train on every GPU
 ./run.sh configs/experiments/X.toml [flags]  measure one of the paper's experiments
 ./run.sh test [pytest arguments]             run the tests

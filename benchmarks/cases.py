@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -70,10 +70,11 @@ class _Passes:
         with device:
             self.models = {arm: recipe.build_model(replace(own.trainer(arm), replay=True), device) for arm in ARMS}
         self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
+        with _room():
+            for _ in range(2):  # the second adds to gradients, which takes other kernels
+                train_gpt.forward_backward(self.models["lean_bitsparse"], *self.batch)
+            self.models["lean_bitsparse"].zero_grad()
         compiling.without_running(partial(gpt.one_pass, self.models["original"], self.batch))
-        for _ in range(2):  # the second adds to gradients, which takes other kernels
-            train_gpt.forward_backward(self.models["lean_bitsparse"], *self.batch)
-        self.models["lean_bitsparse"].zero_grad()
 
     def run(self, model: GPT) -> None:
         for _ in range(self.count):
@@ -131,8 +132,9 @@ class _Steps:
             "lean_bitsparse": free,
             "lean_bitsparse_capped": replace(free, memory_cap_gb=settings.memory_cap_gb),
         }
-        for run in self.runs.values():
-            self.train(replace(run, steps=1))
+        with _room():
+            for run in self.runs.values():
+                self.train(replace(run, steps=1))
 
     def train(self, settings: train_gpt.Settings) -> plot.Row:
         device = own_device()
@@ -152,6 +154,20 @@ class _Steps:
 
 
 _prepared: dict[Name, _Passes | _Steps] = {}
+_turns: AbstractContextManager[Any] = nullcontext()
+
+
+def _take_turns(turns: AbstractContextManager[Any]) -> None:
+    global _turns
+    _turns = turns
+
+
+@contextmanager
+def _room() -> Iterator[None]:
+    """The GPU has room for only some cases' passes at once."""
+    with _turns:
+        yield
+        free_memory()
 
 
 def free_memory() -> None:
@@ -177,7 +193,10 @@ def started(settings: Settings) -> Iterator[tuple[Sequence[Future], Callable[[Na
         return
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in settings.cases}
+        turns = spawn.Semaphore(3)
+        pools = {
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn, _take_turns, (turns,))) for name in settings.cases
+        }
         futures = {name: pools[name].submit(compiling.work, partial(_prepare, settings, name), 2) for name in pools}
 
         def measure(name: Name, source: str) -> list[plot.Row]:

@@ -1,5 +1,6 @@
 """Forward and backward of the whole model in every arm, as the trainer compiles it, and the optimizer step."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -73,19 +74,20 @@ def measure_passes(
     """Nothing is timed until the `others` are done."""
     device, batch = stream.device, gpt.as_rows(stream, settings.rows, settings.seq_len)
     models = {arm: gpt.build(settings, arm, weights, device) for arm in settings.arms}
-    nonzero, few = gpt.nonzero(settings, weights, stream), {}
-    for arm, model in models.items():
-        record.say(f"{arm}: {settings.few_rows} rows")
-        few[arm] = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
-        record.attempt(partial(compiling.without_running, partial(gpt.one_pass, model, batch)))
+    nonzero, small = gpt.nonzero(settings, weights, stream), gpt.as_rows(stream, settings.few_rows, settings.seq_len)
+    for (arm, model), each in itertools.product(models.items(), (small, batch)):
+        if settings.compiles_whole(arm) or each is small:  # what the compiler made is tuned later, on an idle GPU
+            record.attempt(partial(compiling.without_running, partial(gpt.one_pass, model, each)))
+    record.say("waiting for the cases")
     wait(others)
 
     rows = {}
     for arm, model in models.items():
         compiling.make_room_to_tune(device)
+        few = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
         full = record.attempt(partial(memory_at, settings, model, stream, settings.rows))
-        row = {"arm": arm, "kind": "pass", "rows": settings.rows, **full, **footprint.fit([few[arm], full]), **nonzero}
-        row |= {f"few_rows_{key}": value for key, value in few[arm].items()}
+        row = {"arm": arm, "kind": "pass", "rows": settings.rows, **full, **footprint.fit([few, full]), **nonzero}
+        row |= {f"few_rows_{key}": value for key, value in few.items()}
         if model.arena is not None and not arm.endswith("portable"):
             sizes = batch[0].numel(), settings.model_dim, 4 * settings.model_dim
             row["kernel_path"] = kernel_path(*sizes, torch.bfloat16, device)

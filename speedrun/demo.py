@@ -1,21 +1,30 @@
-"""What a bare ./run.sh does: train dense, then BitSparse, on the bytes of Python's standard library, and compare.
+"""What a bare ./run.sh does: train dense, BitSparse and the default on the bytes of Python's standard library.
 
-Flags go to both runs.
+Flags go to every run. The runs share this process, so that nothing is imported or compiled twice.
 """
 
+import io
 import random
-import subprocess
+import re
 import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from speedrun.compare import compare
+import train_gpt
+from speedrun import compare, machine, memory, ranks, verdict
+from speedrun.compare_figure import draw
+from speedrun.config import read_settings
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.runs import Group, Run
 from speedrun.shards import write_shard
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,29 +52,83 @@ def config_name() -> str:
     return "demo_large_gpu.toml" if large else "demo_gpu.toml"
 
 
+def arms(base: train_gpt.Settings) -> dict[str, train_gpt.Settings]:
+    plain: dict[str, Any] = {"lean": False, "attention_cache": "keep"}
+    return {
+        "dense": replace(base, ffn_cache="dense", **plain),
+        "bitsparse": replace(base, ffn_cache="bitsparse", **plain),
+        "default": replace(base, ffn_cache="bitsparse", lean=True),
+        "dense_other_seed": replace(base, ffn_cache="dense", seed=base.seed ^ 1, **plain),
+    }
+
+
+class _Steps(io.StringIO):
+    """Takes the trainer's output, which is in its log too, and moves a bar at each step."""
+
+    def __init__(self, bar: tqdm) -> None:
+        super().__init__()
+        self._bar = bar
+
+    def write(self, text: str) -> int:
+        if found := re.match(r"step:.* train_loss:(\S+)", text):
+            self._bar.set_postfix_str(f"loss {float(found[1]):.3f}", refresh=False)
+            self._bar.update()
+        elif text.startswith("stopped after"):
+            self._bar.write(text, file=sys.stderr)
+        return len(text)
+
+
+def train(planned: dict[str, train_gpt.Settings], folder: Path) -> int:
+    device, steps = ranks.own_device(), sum(settings.steps for settings in planned.values())
+    with tqdm(total=steps, unit="step", leave=False, disable=None) as bar, redirect_stdout(_Steps(bar)):
+        for name, settings in planned.items():
+            bar.set_description(name)
+            bar.set_postfix_str("compiling")
+            with memory.refusing_out_of_memory(vars(settings)), ranks.joined(device):
+                if code := train_gpt.train(replace(settings, out_dir=str(folder / name)), device):
+                    return code
+    return 0
+
+
+def conclusion(dense: Run, sparse: Run, default: Run, other: Run) -> list[str]:
+    def gain(run: Run, over: Run) -> str:
+        times = f" and {run.step_ms / over.step_ms:.2f}x the time" if run.step_ms and over.step_ms else ""
+        return f"{(run.peak_mib or 0) / (over.peak_mib or 1):.2f}x the memory{times}"
+
+    def gap(run: Run) -> float:
+        return run.val_loss[max(run.val_loss)] - dense.val_loss[max(dense.val_loss)]
+
+    return [
+        f"BitSparse alone takes {gain(sparse, dense)} of dense.",
+        f"The default adds lean, and takes {gain(default, sparse)} of BitSparse alone.",
+        f"Their losses differ from dense's by {gap(sparse):+.4f} and {gap(default):+.4f}.",
+        f"Another seed alone moves it by {gap(other):+.4f}, so a gap of about that size is run-to-run noise.",
+        "docs/sweeps.md shows how to put an interval on a gap.",
+    ]
+
+
 def main() -> None:
-    config = ROOT / "configs" / config_name()
+    memory.configure_allocator()
     folder = Path("runs", time.strftime("demo_%Y%m%d_%H%M%S"))
-    runs = [folder / "dense", folder / "bitsparse"]
     with exit_on_refusal(), tempfile.TemporaryDirectory() as data:
         if any(flag.partition("=")[0] in ("--out_dir", "--ffn_cache") for flag in sys.argv[1:]):
             raise Refusal("the demo sets out_dir and ffn_cache itself; for one run, use ./run.sh configs/NAME.toml")
+        flags = ["--train_files", f"{data}/train.bin", "--val_files", f"{data}/val.bin"]
+        base = read_settings(
+            train_gpt.Settings, [*flags, "--config", str(ROOT / "configs" / config_name()), *sys.argv[1:]]
+        )
+        machine.check(base)
         write_standard_library(Path(data))
-        for run in runs:
-            print(f"\n== {run.name} ==", flush=True)
-            flags = ["--train_files", f"{data}/train.bin", "--val_files", f"{data}/val.bin"]
-            flags += ["--config", str(config), "--ffn_cache", run.name, "--out_dir", str(run), *sys.argv[1:]]
-            with subprocess.Popen([sys.executable, ROOT / "train_gpt.py", *flags]) as training:
-                try:
-                    code = training.wait()
-                except KeyboardInterrupt:
-                    code = training.wait()  # it got the same Ctrl-C, and is saving
-            if code or not run.exists():  # --help makes no run
-                sys.exit(code)
-        print()
-        compare(runs, folder / "comparison.png")
+        where = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+        print(f"Training {base.num_layers} layers for {base.steps} steps, four times, on {where}.", flush=True)
+        if code := train(planned := arms(base), folder):
+            sys.exit(code)
+        runs = compare.read_runs([folder / name for name in planned])
+        print("", compare.run_table(runs), "", *conclusion(*runs), sep="\n")
         if not torch.cuda.is_available():
             print("On a CPU, memory is the bytes kept for backward, and times say nothing about a GPU.")
+        draw([Group(run.name, [run]) for run in runs], verdict.TARGET, folder / "comparison.png")
+        print(f"plot: {folder / 'comparison.png'}")
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ def test_the_demo(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     (plot,) = tmp_path.glob("runs/*/comparison.png")
     assert f"plot: {plot.relative_to(tmp_path)}" in result.stdout
-    dense, sparse, from_log = compare.read_runs(
-        [plot.parent / name for name in ("dense", "bitsparse", "dense/log.txt")]
-    )
+    names = "dense", "bitsparse", "default", "dense_other_seed", "dense/log.txt"
+    dense, sparse, default, other, from_log = compare.read_runs([plot.parent / name for name in names])
+    assert len(result.stdout.splitlines()) <= 24 and default.peak_mib < sparse.peak_mib
+    assert f"Another seed alone moves it by {other.val_loss[2] - dense.val_loss[2]:+.4f}" in result.stdout
     assert sparse.val_loss == pytest.approx(dense.val_loss, abs=1e-3) and dense.val_loss[2] < dense.val_loss[0]
     assert sparse.peak_mib < dense.peak_mib
     assert from_log.val_loss == pytest.approx(dense.val_loss, abs=1e-5)

@@ -39,6 +39,12 @@ def test_ten_steps(tmp_path, cache, lean):
     assert_golden_run(settings)
 
 
+def test_ten_steps_through_inductor(tmp_path):
+    settings = toy.golden_run(tmp_path, lean=False, compile=True)
+    toy.train_here(settings)
+    assert_golden_run(settings)
+
+
 def test_the_tracks_current_baseline(tmp_path):
     baseline = tomllib.loads((toy.ROOT / "configs" / "baseline_3250.toml").read_text())
     settings = baseline | toy.golden_run(tmp_path)
