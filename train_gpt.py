@@ -135,7 +135,7 @@ class RMSNorm(nn.Module):
         self.gains = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (rms_norm(x) * self.gains).type_as(x)
+        return (rms_norm(x) * self.gains.type_as(x)).type_as(x)
 
 
 class Linear(nn.Module):

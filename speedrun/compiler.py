@@ -24,7 +24,8 @@ class Plan(NamedTuple):
 
     lean: bool
     compile: bool
-    ffn_cache: str | None  # None with lean, whose stand-ins read it as they run
+    ffn_cache: str | None = None  # these two only without lean, whose stand-ins read them as they run
+    sign_packing: bool = False
 
 
 @dataclass(eq=False)
@@ -60,11 +61,10 @@ def _cache_mlps(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Counter
     graph, count = module.graph, 0
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         handle = graph.call_function(mlp.handle_of, (options,))
-        sign_packing = graph.call_function(getattr, (options, "sign_packing"))
     for piece, match, place in pieces.found(graph, pieces.BARE_MLPS):
         if plan.ffn_cache == "bitsparse":
             with graph.inserting_before(place):
-                call = graph.call_function(mlp.packed, (handle, sign_packing), pieces.arguments_of(piece, match))
+                call = graph.call_function(mlp.packed, (handle, plan.sign_packing), pieces.arguments_of(piece, match))
         else:
             call = _checkpoint(plan, module, match, f"mlp_{count}")
         pieces.replace(match, call)

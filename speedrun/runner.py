@@ -25,7 +25,8 @@ class Runner:
     """One model's share of the machinery. Traces belong to the code, so a second model of the same kind reuses them."""
 
     def __init__(self, settings: Any) -> None:
-        self.plan = compiler.Plan(settings.lean, settings.compile, None if settings.lean else settings.ffn_cache)
+        cache = () if settings.lean else (settings.ffn_cache, settings.sign_packing)
+        self.plan = compiler.Plan(settings.lean, settings.compile, *cache)
         recomputes = settings.attention_cache == "recompute"
         self.options = lean.Options(settings.ffn_cache, None, settings.sign_packing, recomputes)
         self.replay_below = _REPLAY_BELOW // settings.model_dim**2 if settings.replay else 0  # tokens
@@ -42,7 +43,7 @@ class Runner:
     def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         wants_replay = tokens is not None and tokens.is_cuda and tokens.numel() < self.replay_below
-        if torch.compiler.is_compiling() or (self.plan == (False, False, "dense") and not wants_replay):
+        if torch.compiler.is_compiling() or (self.plan[:3] == (False, False, "dense") and not wants_replay):
             return nn.Module.__call__(model, *args, **kwargs)
         self._passes, self._forward, self.pieces = self._passes + 1, type(model).forward.__code__, Counter()  # type: ignore[assignment]
         self._wants_replay = wants_replay and torch.is_grad_enabled() and model.training

@@ -13,7 +13,7 @@ from .matching import either
 
 def _norm(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
     unit = F.rms_norm(x.float(), x.shape[-1:], eps=eps)
-    return (unit if gains is None else either(unit * gains, unit)).type_as(x)
+    return (unit if gains is None else either(unit * gains.type_as(x), unit)).type_as(x)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

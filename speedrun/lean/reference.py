@@ -58,7 +58,7 @@ def fold(layers: Layers, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """W' and b of all the layers, one below the other."""
     weight = torch.cat(layers.weights).float()
     biases = [weight.new_zeros(len(layers.weights[0])) if bias is None else bias for bias in layers.biases]
-    return (weight if layers.gains is None else weight * layers.gains).to(dtype), torch.cat(biases).to(dtype)
+    return (weight if layers.gains is None else weight * layers.gains.to(dtype)).to(dtype), torch.cat(biases).to(dtype)
 
 
 def unfold(d_folded: Tensor, d_bias: Tensor, layers: Layers, grads: Layers, fresh: bool) -> None:
@@ -75,7 +75,7 @@ def unfold(d_folded: Tensor, d_bias: Tensor, layers: Layers, grads: Layers, fres
 
 
 def normalize(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
-    return _normalize(x.float(), gains, eps).type_as(x)
+    return _normalize(x.float(), None if gains is None else gains.type_as(x), eps).type_as(x)
 
 
 def normalize_backward(
@@ -91,7 +91,7 @@ def normalize_backward(
     Each row of `d_normed` is first multiplied by its entry of `factors`.
     """
     d_normed = d_normed if factors is None else d_normed * factors[:, None]
-    gains = x.new_ones(x.size(1)) if gains is None else gains
+    gains = x.new_ones(x.size(1)) if gains is None else gains.type_as(x)
     dx, d_gains = _pull_back(lambda x, gains: _normalize(x, gains, eps), (x, gains), d_normed)
     if d_stream is not None:
         dx += d_stream

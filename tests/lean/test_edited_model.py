@@ -44,14 +44,17 @@ EDITS = {
         },
         {},
     ),
-    "no biases or gains": ({", self.bias.type_as(x))": ")", "(rms_norm(x) * self.gains)": "rms_norm(x)"}, {}),
+    "no biases or gains": (
+        {", self.bias.type_as(x))": ")", "(rms_norm(x) * self.gains.type_as(x))": "rms_norm(x)"},
+        {},
+    ),
     "another rotary": ({"b * cos - a * sin": "b * cos + a * sin"}, {"qkv": 0}),
     "another norm": (
-        {"rms_norm(x) * self.gains": "rms_norm(x) * (1 + self.gains)"},
+        {"self.gains.type_as(x)": "(1 + self.gains).type_as(x)"},
         {},
     ),
     "layer norm": (
-        {"(rms_norm(x) * self.gains)": "(rms_norm(x - x.mean(-1, keepdim=True)) + self.gains)"},
+        {"rms_norm(x) * self.gains": "rms_norm(x - x.mean(-1, keepdim=True)) + self.gains"},
         {"embedding": 0, "qkv": 0, "head": 0} | BARE_MLP,
     ),
     **{name: (changes, {}) for name, changes in edits.EDITS.items()},

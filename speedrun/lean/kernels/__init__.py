@@ -1,6 +1,7 @@
 """The functions of `reference` in Triton. On Hopper most are epilogues of a matmul, and elsewhere a pass after it.
 
-All compute in fp32. Launch settings are fixed, from measurements on an H100.
+All compute in fp32. As the compiler's kernels do, they leave out a rounding whose result would not be stored, such as
+that of the gains. Launch settings are fixed, from measurements on an H100.
 """
 
 from .head import add_product, differentiate_logits, logits_and_totals
