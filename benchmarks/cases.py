@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -70,11 +71,19 @@ class _Passes:
         with device:
             self.models = {arm: recipe.build_model(replace(own.trainer(arm), replay=True), device) for arm in ARMS}
         self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
-        with _room():
+        jobs = [
+            self.warm_up,
+            partial(compiling.without_running, partial(gpt.one_pass, self.models["original"], self.batch)),
+        ]
+        for job in jobs[::-1] if name == "large_model" else jobs:  # its short run has the GPU's memory at first
+            job()
+
+    def warm_up(self) -> None:
+        model = self.models["lean_bitsparse"]
+        with _room(), mock.patch.object(model.runner.options, "recompute_attention", True):  # which takes less room
             for _ in range(2):  # the second adds to gradients, which takes other kernels
-                train_gpt.forward_backward(self.models["lean_bitsparse"], *self.batch)
-            self.models["lean_bitsparse"].zero_grad()
-        compiling.without_running(partial(gpt.one_pass, self.models["original"], self.batch))
+                train_gpt.forward_backward(model, *self.batch)
+            model.zero_grad()
 
     def run(self, model: GPT) -> None:
         for _ in range(self.count):
@@ -87,8 +96,7 @@ class _Passes:
         compiling.make_room_to_tune(device)
         for arm, model in self.models.items():
             gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(self.batch[0].numel()))
-            for _ in range(4):  # until it is captured, if it is small enough for that
-                gpt.one_pass(model, self.batch)
+            gpt.settle(model, self.batch)
             sizes = {name: getattr(settings, name) for name in ("num_layers", "model_dim", "seq_len")}
             rows[arm] = {"arm": arm, "rows": self.rows, **sizes, **gpt.memory_of_pass(model, self.batch)}
             rows[arm] |= {"replayed": model.runner.replay.nbytes > 0, "pieces": dict(model.runner.pieces)}
@@ -144,12 +152,12 @@ class _Steps:
             steps = [row for row in read_metrics(Path(folder) / "metrics.jsonl") if "train_loss" in row]
             log = (Path(folder) / "log.txt").read_text(encoding="utf-8").splitlines()
         free_memory()
-        medians = {key: statistics.median(row[key] for row in steps[-4:]) for key in ("step_ms", "tokens_per_s")}
+        medians = {key: statistics.median(row[key] for row in steps[-3:]) for key in ("step_ms", "tokens_per_s")}
         choice = [line for line in log if line.startswith("microbatch: ")][-1]
         return medians | {"peak_mib": max(row["peak_mib"] for row in steps), "choice": choice}
 
     def measure(self, source: str) -> list[plot.Row]:
-        rows = [{"arm": arm, **self.train(replace(run, steps=6))} for arm, run in self.runs.items()]
+        rows = [{"arm": arm, **self.train(replace(run, steps=5))} for arm, run in self.runs.items()]
         return [row | {"share_of_uncapped": row["tokens_per_s"] / rows[0]["tokens_per_s"]} for row in rows]
 
 

@@ -76,6 +76,13 @@ def make_room_to_tune(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def forgetting_tuning() -> Any:
+    """What is tuned in this context, perhaps on a busy GPU, does not reach a process that times the same kernels."""
+    from torch._inductor import config
+
+    return config.patch(autotune_local_cache=False)
+
+
 class _Compiled(Exception):
     pass
 

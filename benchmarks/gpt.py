@@ -21,6 +21,7 @@ from speedrun import batches, fineweb, ranks
 from speedrun.config import setting
 from speedrun.errors import Refusal
 from speedrun.memory import MIB
+from speedrun.replay import EAGER_PASSES
 from train_gpt import GPT
 
 TrainerArm = Literal[
@@ -34,9 +35,9 @@ TrainerArm = Literal[
     "lean_bitsparse_signpacked",
     "lean_bitsparse_recompute",
 ]
-# `original` is `dense` compiled whole, as the recipe has it. `lean_one_tensor` is another name for `lean_dense`, and
-# `lean_bitsparse_portable` does without the Hopper kernels.
-Arm = Literal[TrainerArm, "original", "lean_one_tensor", "lean_bitsparse_portable"]
+# `original` is `dense` compiled whole, as the recipe has it. `lean_one_tensor` is another name for `lean_dense`.
+# `lean_bitsparse_portable` does without the Hopper kernels, and `lean_bitsparse_eager` is never replayed.
+Arm = Literal[TrainerArm, "original", "lean_one_tensor", "lean_bitsparse_portable", "lean_bitsparse_eager"]
 Weights = dict[str, Tensor]
 
 _portable: "WeakSet[GPT]" = WeakSet()
@@ -102,27 +103,32 @@ def as_rows(stream: Tensor, rows: int, length: int) -> Tensor:
     return stream[:, torch.arange(rows * length, device=stream.device) % stream.size(1)].reshape(2, rows, length)
 
 
+def short_run(settings: Settings, folder: str) -> None:
+    device = own_device()
+    run = replace(
+        settings.trainer("lean_bitsparse", settings.train_rows),
+        steps=settings.train_steps,
+        microbatch_seqs=16,
+        arena_density=0.5,
+        replay=True,
+        val_every=0,
+        save_every=0,
+        out_dir=folder,
+    )
+    fineweb.fetch_needed(run.train_files, run.val_files, run.steps, run.batch_tokens)
+    with ranks.joined(device):
+        if code := train_gpt.train(run, device):
+            raise SystemExit(code)
+
+
 @contextmanager
-def trained(settings: Settings, device: torch.device) -> Iterator[str]:
+def trained(settings: Settings) -> Iterator[str]:
     """Where trained weights are: at init_from, or else in a short run that lasts as long as this context."""
     if settings.init_from:
         yield settings.init_from
         return
     with tempfile.TemporaryDirectory() as folder:
-        run = replace(
-            settings.trainer("lean_bitsparse", settings.train_rows),
-            steps=settings.train_steps,
-            microbatch_seqs=16,
-            arena_density=0.5,
-            replay=True,
-            val_every=0,
-            save_every=0,
-            out_dir=folder,
-        )
-        fineweb.fetch_needed(run.train_files, run.val_files, run.steps, run.batch_tokens)
-        with ranks.joined(device):
-            if code := train_gpt.train(run, device):
-                raise SystemExit(code)
+        short_run(settings, folder)
         yield folder
 
 
@@ -131,10 +137,10 @@ def load_weights(settings: Settings, source: str, device: torch.device) -> Weigh
     return train_gpt.build_model(replace(settings.trainer("lean_bitsparse"), init_from=source), device).state_dict()
 
 
-def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device) -> GPT:
+def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device, replay: bool = False) -> GPT:
     """The trainer's model, on the very tensors of `weights`: an arm that is not running takes only its arena."""
     with device:
-        model = train_gpt.build_model(settings.trainer(arm), device)
+        model = train_gpt.build_model(replace(settings.trainer(arm), replay=replay), device)
     model.load_state_dict(weights, assign=True)
     if arm.endswith("portable"):
         _portable.add(model)
@@ -157,6 +163,12 @@ def one_pass(model: GPT, batch: Tensor) -> None:
             train_gpt.forward_backward(model, *batch)
     finally:
         model.zero_grad()
+
+
+def settle(model: GPT, batch: Tensor) -> None:
+    """Runs passes until everything is compiled, and captured if it is going to be."""
+    for _ in range(EAGER_PASSES + 2 if model.runner.replay_below else 1):
+        one_pass(model, batch)
 
 
 def memory_of_pass(model: GPT, batch: Tensor) -> dict[str, float]:

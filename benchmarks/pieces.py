@@ -87,7 +87,7 @@ def build_trained(
     device: torch.device,
 ) -> tuple[gpt.Weights, dict[gpt.Arm, GPT]]:
     """Trained weights, and every arm on them. The compile jobs run meanwhile."""
-    with compiling.started(jobs, settings.workers) as futures, gpt.trained(settings, device) as source:
+    with compiling.started(jobs, settings.workers) as futures, gpt.trained(settings) as source:
         weights = gpt.load_weights(settings, source, device)
         models = {arm: build(settings, arm, weights, device, cut) for arm in arms}
         compiling.results(futures)

@@ -1,8 +1,8 @@
 """Forward and backward of the whole model in every arm, as the trainer compiles it, and the optimizer step."""
 
-import itertools
+import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,8 +42,17 @@ class Settings(cases.Settings):
 def memory_at(settings: Settings, model: GPT, stream: Tensor, rows: int) -> dict[str, Any]:
     batch = gpt.as_rows(stream, rows, settings.seq_len)
     gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(rows * settings.seq_len))
-    gpt.one_pass(model, batch)
+    gpt.settle(model, batch)
     return gpt.memory_of_pass(model, batch)
+
+
+def memory_at_few_rows(settings: Settings, arm: gpt.Arm) -> dict[str, Any]:
+    """A job. This pass is never timed and its memory does not depend on the weights, so its worker measures it too."""
+    device = own_device()
+    model = gpt.build(settings, arm, gpt.load_weights(settings, "", device), device)
+    stream = gpt.text(settings, settings.few_rows * settings.seq_len, device)
+    with compiling.forgetting_tuning():
+        return memory_at(settings, model, stream, settings.few_rows)
 
 
 def compile_job(settings: Settings, arm: gpt.Arm, rows: int) -> Callable[[], None]:
@@ -68,40 +77,45 @@ def floor_ms(model: GPT, batch: Tensor) -> float:
     return sum(e.device_time_total if batch.is_cuda else e.cpu_time_total for e in heavy) / 1000
 
 
-def measure_passes(
-    settings: Settings, weights: gpt.Weights, stream: Tensor, record: Record, others: Sequence[Future]
-) -> None:
-    """Nothing is timed until the `others` are done."""
+def measure_arm(settings: Settings, model: GPT, original: GPT | None, stream: Tensor, few: Any) -> plot.Row:
+    """It takes turns with the original alone, since the CUDA graphs of all arms do not fit side by side."""
     device, batch = stream.device, gpt.as_rows(stream, settings.rows, settings.seq_len)
-    models = {arm: gpt.build(settings, arm, weights, device) for arm in settings.arms}
-    nonzero, small = gpt.nonzero(settings, weights, stream), gpt.as_rows(stream, settings.few_rows, settings.seq_len)
-    for (arm, model), each in itertools.product(models.items(), (small, batch)):
-        if settings.compiles_whole(arm) or each is small:  # what the compiler made is tuned later, on an idle GPU
-            record.attempt(partial(compiling.without_running, partial(gpt.one_pass, model, each)))
-    record.say("waiting for the cases")
-    wait(others)
+    compiling.make_room_to_tune(device)
+    few = few or memory_at(settings, model, stream, settings.few_rows)
+    full = memory_at(settings, model, stream, settings.rows)
+    passes = {each: partial(gpt.one_pass, each, batch) for each in (model, original) if each is not None}
+    times = timer.in_turns(passes, device, settings.repeats)
+    row = full | footprint.fit([few, full]) | times[model] | {"replayed": model.runner.replay.nbytes > 0}
+    if original is not None:
+        row |= {"original_ms": times[original]["ms"], "ratio": times[model]["ms"] / times[original]["ms"]}
+    return row | {f"few_rows_{key}": value for key, value in few.items()}
 
-    rows = {}
-    for arm, model in models.items():
-        compiling.make_room_to_tune(device)
-        few = record.attempt(partial(memory_at, settings, model, stream, settings.few_rows))
-        full = record.attempt(partial(memory_at, settings, model, stream, settings.rows))
-        row = {"arm": arm, "kind": "pass", "rows": settings.rows, **full, **footprint.fit([few, full]), **nonzero}
-        row |= {f"few_rows_{key}": value for key, value in few.items()}
-        if model.arena is not None and not arm.endswith("portable"):
+
+def measure_passes(
+    settings: Settings, weights: gpt.Weights, stream: Tensor, record: Record, wait_for_others: Callable[[], dict]
+) -> None:
+    device, batch = stream.device, gpt.as_rows(stream, settings.rows, settings.seq_len)
+    models = {
+        arm: gpt.build(settings, arm, weights, device, replay=arm.startswith("lean_") and not arm.endswith("eager"))
+        for arm in sorted(settings.arms, key=lambda arm: arm != "original")
+    }
+    nonzero = gpt.nonzero(settings, weights, stream)
+    for arm in filter(settings.compiles_whole, models):  # what the compiler made is tuned later, on an idle GPU
+        record.attempt(partial(compiling.without_running, partial(gpt.one_pass, models[arm], batch)))
+    record.say("waiting for the other processes")
+    few, original = wait_for_others(), models.get("original")
+
+    for arm in list(models):
+        found = record.attempt(partial(measure_arm, settings, models.pop(arm), original, stream, few.get(arm)))
+        row = {"arm": arm, "kind": "pass", "rows": settings.rows, **found, **nonzero}
+        if "bitsparse" in arm and not arm.endswith("portable"):
             sizes = batch[0].numel(), settings.model_dim, 4 * settings.model_dim
             row["kernel_path"] = kernel_path(*sizes, torch.bfloat16, device)
-        rows[arm] = record.add(row)
-
-    passes = {arm: partial(gpt.one_pass, models[arm], batch) for arm, row in rows.items() if "peak_mib" in row}
-    times = footprint.unless_out_of_memory(lambda: timer.in_turns(passes, device, settings.repeats))
-    if times is None:
-        record.note("The arms did not fit side by side with all their arenas, so none was timed.")
-    for arm, time in (times or {}).items():
-        ratio = {"ratio": time["ms"] / times["original"]["ms"]} if times and "original" in times else {}
-        record.amend(rows[arm], time | ratio)
-    if times and "original" in times:
-        record.add({"arm": "original", "kind": "floor", "ms": floor_ms(models["original"], batch)})
+        record.add(row)
+        original = None if arm == "original" and "ms" not in row else original
+        cases.free_memory()
+    if original is not None:
+        record.add({"arm": "original", "kind": "floor", **record.attempt(lambda: {"ms": floor_ms(original, batch)})})
 
 
 def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) -> dict[str, Any]:
@@ -154,23 +168,34 @@ def measure_all(settings: Settings, record: Record) -> None:
     device = own_device()
     with ExitStack() as stack:
         preparing, measure_case = stack.enter_context(cases.started(settings))
-        compiled = stack.enter_context(compiling.started(compile_jobs(settings), settings.workers))
-        source = stack.enter_context(gpt.trained(settings, device))
-        sources = dict.fromkeys(settings.cases, source)
-        if "large_model" in sources:
-            sources["large_model"] = stack.enter_context(gpt.trained(cases.sized(settings, "large_model"), device))
+        whole, large = (
+            list(filter(settings.compiles_whole, settings.arms)),
+            stack.enter_context(tempfile.TemporaryDirectory()),
+        )
+        jobs: dict[str, Callable[[], Any]] = {
+            f"{arm}, timed": compile_job(settings, arm, settings.rows) for arm in whole
+        }
+        jobs |= {arm: partial(memory_at_few_rows, settings, arm) for arm in whole}
+        if "large_model" in settings.cases:
+            jobs["large_model"] = partial(gpt.short_run, cases.sized(settings, "large_model"), large)
+        futures = stack.enter_context(
+            compiling.started(jobs | gpt.kernel_jobs(settings, settings.arms), settings.workers)
+        )
+        source = stack.enter_context(gpt.trained(settings))
+        if "large_model" in jobs and not futures:
+            jobs["large_model"]()
         record.say("waiting for the compilers")
-        compiling.results(compiled)
+        wait([future for name, future in futures.items() if name.endswith("timed")])
         stream = gpt.text(settings, settings.rows * settings.seq_len, device)
         weights = gpt.load_weights(settings, source, device)
-        measure_passes(settings, weights, stream, record, preparing)
+        measure_passes(settings, weights, stream, record, lambda: wait(preparing) and compiling.results(futures))
         times = record.attempt(partial(optimizer_times, settings, weights, stream))
         for arm in OPTIMIZER_ARMS:
             record.add({"arm": arm, "kind": "optimizer", **times.get(arm, times)})
         del weights
         cases.free_memory()
         for name in settings.cases:
-            found = record.attempt(partial(measure_case, name, sources[name]))
+            found = record.attempt(partial(measure_case, name, large if name == "large_model" else source))
             for row in found if isinstance(found, list) else [{"arm": "all", **found}]:
                 record.add({"arm": row["arm"], "kind": "case", "case": name, **row})
 

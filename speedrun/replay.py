@@ -5,6 +5,7 @@ that changes leads to another trace. Tensors are either parameters, whose addres
 numbers go on from the generator's state, and the arena finds its misses on the device.
 """
 
+import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -125,6 +126,8 @@ class _Graphs:
             self.inputs[at].grad = grad
         self.counter = inputs[0].new_zeros(1, dtype=torch.int32)
 
+        gc.collect()  # so that all that is reserved from here on belongs to the graphs
+        torch.cuda.synchronize()
         torch.cuda.empty_cache()
         reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from speedrun import compat, compiler, lean, replay
+from speedrun import compat, compiler, lean, ranks, replay
 
 # Code that is traced in three passes this close together depends on a Python value that keeps changing.
 _RESTLESS_PASSES = 512
-# From 48 rows of the recipe on, a GPU takes longer over a pass than the host does to launch it.
-_REPLAY_BELOW = 48 * 1024 * 768**2  # tokens × width²
+# Passes are replayed below this many rows of the recipe, or as much work. From 48 on, the host keeps up on the whole,
+# and an eager pass lets ranks sum gradients during backward. But it still holds up the short kernels of a lean forward.
+_REPLAY_ROWS, _REPLAY_ROWS_LEAN_ON_ONE_RANK = 48, 80
 
 _active: ContextVar["Runner"] = ContextVar("runner")
 
@@ -29,7 +30,8 @@ class Runner:
         self.plan = compiler.Plan(settings.lean, settings.compile, *cache)
         recomputes = settings.attention_cache == "recompute"
         self.options = lean.Options(settings.ffn_cache, None, settings.sign_packing, recomputes)
-        self.replay_below = _REPLAY_BELOW // settings.model_dim**2 if settings.replay else 0  # tokens
+        rows = _REPLAY_ROWS_LEAN_ON_ONE_RANK if settings.lean and ranks.count() == 1 else _REPLAY_ROWS
+        self.replay_below = rows * 1024 * 768**2 // settings.model_dim**2 if settings.replay else 0  # tokens
         self.pieces: Counter[str] = Counter()  # those that the last pass ran on stand-ins
         self._notes: dict[str, bool] = {}
         self.replay = replay.Replay(self.options)

@@ -28,7 +28,7 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert list(passes) == results["settings"]["arms"]
     for row in passes.values():
         assert row["mib_per_token"] == pytest.approx((row["peak_mib"] - row["few_rows_peak_mib"]) / 32)
-        assert row["ratio"] == pytest.approx(row["ms"] / passes["original"]["ms"])
+        assert row["ratio"] == pytest.approx(row["ms"] / row["original_ms"])
     sparse = passes["lean_bitsparse"]
     assert sparse["arena_mib"] == 2 * sparse["few_rows_arena_mib"] == 0.25 * 64 * 512 * 2 / 2**20
     assert sparse["arena_miss_share"] > 0 and 0.4 < sparse["nonzero"] < 0.6 and sparse["kernel_path"] == "reference"
