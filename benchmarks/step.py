@@ -1,5 +1,6 @@
 """Forward and backward of the whole model in every arm, as the trainer compiles it, and the optimizer step."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -138,17 +139,18 @@ def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) ->
 
 
 def draw_trade(axes: Axes, passes: Sequence[plot.Row], floors: Sequence[plot.Row]) -> None:
-    points = sorted(
-        (row["mib_per_token"], row["ms"], row["arm"]) for row in passes if {"ms", "mib_per_token"} <= row.keys()
+    points = [row for row in passes if {"ms", "mib_per_token"} <= row.keys()]
+    for row, marker in zip(points, itertools.cycle("s^oDv*P+x1"), strict=False):
+        label = f"{row['arm']}: {row['ms']:.1f} ms, {row['mib_per_token']:.3f}"
+        axes.scatter(row["mib_per_token"], row["ms"], 90, plot.style(row["arm"])["color"], marker=marker, label=label)
+    for floor in (floor for floor in floors if "ms" in floor):
+        axes.axhline(floor["ms"], color="#666666", linestyle=":", label=f"matmuls and attention: {floor['ms']:.1f} ms")
+    axes.set(
+        xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * max((row["mib_per_token"] for row in points), default=1))
     )
-    for at, (slope, ms, arm) in enumerate(points):
-        axes.scatter(slope, ms, 60, plot.style(arm)["color"], marker=plot.style(arm)["marker"])
-        axes.annotate(arm, (slope, ms), (7, 5 if at % 2 else -11), textcoords="offset points", fontsize=9)
-    for floor in floors:
-        axes.axhline(floor["ms"], color="#666666", linestyle=":", label="matmuls and attention alone")
-        axes.legend(loc="lower right", fontsize=9)
-    axes.set(xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * max((point[0] for point in points), default=1)))
     axes.grid(alpha=0.3)
+    if points:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.07), fontsize=9)
 
 
 def draw(results: plot.Results) -> Figure:

@@ -1,16 +1,17 @@
 """What a bare ./run.sh does: train dense, BitSparse and the default on the bytes of Python's standard library.
 
-Flags go to every run. The runs share this process, so that nothing is imported or compiled twice.
+Flags go to every run. The runs share this process, so that nothing is imported or traced twice.
 """
 
 import io
 import random
 import re
+import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from tqdm import tqdm
 import train_gpt
 from speedrun import compare, machine, memory, ranks, verdict
 from speedrun.compare_figure import draw
-from speedrun.config import read_settings
+from speedrun.config import as_flags, read_settings
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.runs import Group, Run
 from speedrun.shards import write_shard
@@ -78,15 +79,31 @@ class _Steps(io.StringIO):
         return len(text)
 
 
+def compile_at_once(planned: list[train_gpt.Settings], folder: str) -> None:
+    """One step of each run, side by side, which fills the compilers' caches. A run that fails says why in its turn."""
+    first, *others = (replace(each, steps=1, wandb=False, out_dir=f"{folder}/{at}") for at, each in enumerate(planned))
+    with ExitStack() as stack, redirect_stdout(io.StringIO()):
+        for settings in others:
+            command = [sys.executable, str(ROOT / "train_gpt.py"), *as_flags(vars(settings))]
+            stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        if code := train_one(first):
+            sys.exit(code)
+
+
+def train_one(settings: train_gpt.Settings) -> int:
+    device = ranks.own_device()
+    with memory.refusing_out_of_memory(vars(settings)), ranks.joined(device):
+        return train_gpt.train(settings, device)
+
+
 def train(planned: dict[str, train_gpt.Settings], folder: Path) -> int:
-    device, steps = ranks.own_device(), sum(settings.steps for settings in planned.values())
+    steps = sum(settings.steps for settings in planned.values())
     with tqdm(total=steps, unit="step", leave=False, disable=None) as bar, redirect_stdout(_Steps(bar)):
         for name, settings in planned.items():
             bar.set_description(name)
-            bar.set_postfix_str("compiling")
-            with memory.refusing_out_of_memory(vars(settings)), ranks.joined(device):
-                if code := train_gpt.train(replace(settings, out_dir=str(folder / name)), device):
-                    return code
+            bar.set_postfix_str("starting")
+            if code := train_one(replace(settings, out_dir=str(folder / name))):
+                return code
     return 0
 
 
@@ -121,7 +138,11 @@ def main() -> None:
         write_standard_library(Path(data))
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
         print(f"Training {base.num_layers} layers for {base.steps} steps, four times, on {where}.", flush=True)
-        if code := train(planned := arms(base), folder):
+        planned = arms(base)
+        if base.compile:
+            print("Compiling first, which takes about a minute.", flush=True)
+            compile_at_once([planned[name] for name in ("dense", "bitsparse", "default")], data)
+        if code := train(planned, folder):
             sys.exit(code)
         runs = compare.read_runs([folder / name for name in planned])
         print("", compare.run_table(runs), "", *conclusion(*runs), sep="\n")

@@ -35,6 +35,14 @@ def test_the_demo(tmp_path):
     assert from_log.peak_mib == pytest.approx(dense.peak_mib, abs=0.1)
 
 
+def test_the_demo_compiles_its_runs_side_by_side(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("speedrun.ranks.own_device", lambda: toy.CPU)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    planned = demo.arms(train_gpt.Settings(**toy.tiny_run(tmp_path)))
+    demo.compile_at_once([planned["dense"], planned["default"]], str(tmp_path))
+    assert [list(checkpoints.listed(tmp_path / name)) for name in "01"] == [[1], [1]] and not capfd.readouterr().out
+
+
 @pytest.mark.parametrize(("gib", "rows"), [(11.6, 16), (23.5, 16), (31.4, 64), (79.2, 64)])
 def test_the_demo_sizes_its_microbatch_to_the_card(gib, rows, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
