@@ -107,5 +107,5 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """Fusing wins on the device from about 1,024 rows on, but takes the host longer to launch. TMA needs 16-byte rows."""
+    """Fusing wins on the device from about 1,024 rows, but takes the host longer to launch. TMA needs 16-byte rows."""
     return width % 8 == 0 and rows >= 2048 and rows * hidden >= 3 << 20
