@@ -373,9 +373,10 @@ def validation_pass(model: GPT, inputs: Tensor, targets: Tensor, rows: int) -> T
     if model.runner.compiles_all and len(inputs) == rows:  # it runs its training graph, and drops what that keeps
         with measures.evaluating(model):
             return forward(model, inputs, targets).detach()
-    size = len(inputs) if model.runner.plan.lean else 1  # eager logits are large
+    size = len(inputs) if model.runner.plan.lean or len(inputs) == rows else 1  # eager logits are large
     with inference(model):
-        return torch.stack(list(map(model, inputs.split(size), targets.split(size)))).sum(dtype=torch.float64)
+        losses = [forward(model, *part) for part in zip(inputs.split(size), targets.split(size), strict=True)]
+    return torch.stack(losses).sum(dtype=torch.float64)
 
 
 def validation_loss(model: GPT, settings: Settings, val: Tensor, stop: Callable[[], int] = int) -> float | None:

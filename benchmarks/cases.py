@@ -71,7 +71,7 @@ class _Passes:
         with device:
             self.models = {arm: recipe.build_model(replace(own.trainer(arm), replay=True), device) for arm in ARMS}
         self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
-        jobs = [
+        jobs: list[Callable[[], None]] = [
             self.warm_up,
             partial(compiling.without_running, partial(gpt.one_pass, self.models["original"], self.batch)),
         ]

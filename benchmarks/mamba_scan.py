@@ -1,7 +1,7 @@
 """Mamba-2's scan as matrix products, for measuring Nemotron-H without mamba-ssm.
 
-transformers' own fallback writes each product as a broadcast and a sum, which makes temporaries of 8 MiB a token at the
-8B model's sizes: three times all that the model keeps. This gives the same result with temporaries of 64 KiB a token.
+transformers' own fallback writes each product as a broadcast and a sum, which makes temporaries of 8 MiB per token at
+the 8B model's sizes: three times all that the model keeps. This gives the same result with 64 KiB per token.
 """
 
 import torch

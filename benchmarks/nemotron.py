@@ -121,7 +121,7 @@ def draw(results: plot.Results) -> Figure:
     slopes = []
     for row in plot.select(rows, tokens=None):
         slopes += [row, {"arm": f"{row['arm']} (paper)", "mib_per_token": row.get("paper_mib_per_token")}]
-    plot.bars(slope, [row for row in slopes if row.get("mib_per_token")], "mib_per_token", "MiB a token", 3)
+    plot.bars(slope, [row for row in slopes if row.get("mib_per_token")], "mib_per_token", "MiB per token", 3)
     timed = [row for row in rows if "ms" in row]
     length = f"{timed[0]['tokens']:,} tokens: " if timed else ""
     plot.bars(time, timed, "ms", f"{length}forward and backward, ms", baseline="dense")

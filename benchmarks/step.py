@@ -143,13 +143,15 @@ def draw_trade(axes: Axes, passes: Sequence[plot.Row], floors: Sequence[plot.Row
     for row, marker in zip(points, itertools.cycle("s^oDv*P+x1"), strict=False):
         label = f"{row['arm']}: {row['ms']:.1f} ms, {row['mib_per_token']:.3f}"
         axes.scatter(row["mib_per_token"], row["ms"], 90, plot.style(row["arm"])["color"], marker=marker, label=label)
+    for row in plot.select(passes, out_of_memory=True):
+        axes.plot([], [], " ", label=f"{row['arm']}: out of memory")
     for floor in (floor for floor in floors if "ms" in floor):
         axes.axhline(floor["ms"], color="#666666", linestyle=":", label=f"matmuls and attention: {floor['ms']:.1f} ms")
     axes.set(
         xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * max((row["mib_per_token"] for row in points), default=1))
     )
     axes.grid(alpha=0.3)
-    if points:
+    if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.07), fontsize=9)
 
 

@@ -1,6 +1,7 @@
-"""Finds the largest microbatch that fits the card, by running it beside stand-ins for the optimizers' memory."""
+"""Finds the largest microbatch that fits, by running it beside as much memory as the optimizers will take."""
 
 import gc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ _MARGIN = 0.02  # of the card, for gaps between allocations
 
 
 class Choice(NamedTuple):
-    settings: Any  # with the microbatch and the attention cache filled in
+    settings: Any  # with the microbatch, the attention cache and the replay decided
     head_chunk: int
 
 
@@ -31,10 +32,12 @@ def choices(settings: Any, world_size: int) -> Iterator[Choice]:
     efficient = [rows for rows in sizes if rows == sizes[0] or rows * settings.seq_len >= _EFFICIENT_TOKENS]
     pairs = [(rows, cache) for cache in caches for rows in efficient]
     pairs += [(rows, cache) for rows in sizes[len(efficient) :] for cache in caches]
-    for rows, cache in pairs:
+    # A replay's memory serves nothing else. Without lean that is much, and a named microbatch has no other way out.
+    replays = dict.fromkeys([settings.replay, settings.replay and may_recompute])
+    for (rows, cache), replayed in itertools.product(pairs, replays):
         chunks = dict.fromkeys(min(chunk, rows * settings.seq_len) for chunk in _HEAD_CHUNKS)
         for chunk in chunks if settings.lean else [HEAD_CHUNK]:
-            yield Choice(replace(settings, microbatch_seqs=rows, attention_cache=cache), chunk)
+            yield Choice(replace(settings, microbatch_seqs=rows, attention_cache=cache, replay=replayed), chunk)
 
 
 def least_bytes(choice: Choice) -> int:
@@ -55,10 +58,8 @@ def _optimizer_bytes(optimizers: Sequence[Optimizer]) -> tuple[int, int]:
             own = optimizing.Sharded.mine(group) if sharded else group["params"]
             state += (1 if sharded else 2) * sum(each.nbytes for each in own if not optimizer.state.get(each))
             if sharded:  # a stack of gradients, three of half its size for the iteration, and everyone's updates
-                passing = max(
-                    passing,
-                    sum(5 * each.nbytes // 2 for each in own) + group["params"][0].nbytes * len(group["params"]) // 2,
-                )
+                stack, everyones = (sum(each.nbytes for each in some) for some in (own, group["params"]))
+                passing = max(passing, (5 * stack + everyones) // 2)
     return state, passing
 
 
@@ -73,9 +74,10 @@ def fit(
     """Leaves the model with the first choice that fits on every rank. Returns its settings, and the bytes it needs."""
     device, runner = next(model.parameters()).device, model.runner
     *others, last = candidates = list(choices(settings, ranks.count()))
-    state, passing = _optimizer_bytes(optimizers)
+    (state, passing), replay_below = _optimizer_bytes(optimizers), runner.replay_below
 
     def adopt(choice: Choice) -> None:
+        runner.replay_below = replay_below if choice.settings.replay else 0
         runner.options.head_chunk = choice.head_chunk
         runner.options.recompute_attention = choice.settings.attention_cache == "recompute"
         model.arena = build_arena(choice.settings)

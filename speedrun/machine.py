@@ -29,10 +29,14 @@ def check(settings: Any, local_ranks: int | None = None) -> None:
             _refuse(needs.old_card(index) if uses_triton else None, plain)
             _refuse(needs.card_unknown_to_torch(index))
         _refuse(needs.no_triton() if uses_triton else None)
-    elif settings.compile:
-        inductors = ("clang++" if sys.platform == "darwin" else "g++",)
-        _refuse(needs.no_compiler("CXX", inductors, "c++"), "; or pass --compile false")
+    elif settings.compile and not settings.lean:  # with lean, only an edit gives the compiler any work
+        require_cpu_compiler()
     _check_host_memory(settings, local_ranks, on_gpus)
+
+
+def require_cpu_compiler() -> None:
+    inductors = ("clang++" if sys.platform == "darwin" else "g++",)
+    _refuse(needs.no_compiler("CXX", inductors, "c++"), "; or pass --compile false")
 
 
 def host_memory() -> int:

@@ -15,6 +15,8 @@ def size(model: Any, settings: Any, fitted: Any, needed_bytes: int) -> list[str]
     choice = [f"microbatch: {fitted.microbatch_seqs} rows of {fitted.seq_len} tokens"]
     if fitted.attention_cache != settings.attention_cache:
         choice.append("attention's tensors are recomputed to fit")
+    if fitted.replay != settings.replay:
+        choice.append("passes are not replayed, because the graphs would not fit")
     if options.head_chunk < min(HEAD_CHUNK, fitted.microbatch_seqs * fitted.seq_len):
         choice.append(f"the head takes {options.head_chunk} tokens at a time")
     return [f"parameters: {count:,}{needs}", "; ".join(choice)]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from speedrun import compat
+from speedrun import compat, machine
 
 # The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
 _NOTHING_TO_FUSE = {"transpose", "flatten", "unflatten", "view", operator.getitem, F.scaled_dot_product_attention}
@@ -45,6 +45,8 @@ def _compiled_at_first_call(module: fx.GraphModule) -> Callable[..., Any]:
             targets = tuple(module if node.op == "get_attr" else node.target for node in module.graph.nodes)
             key = module.code, targets, layouts, compat.global_modes()
             if key not in _compiled:
+                if not torch.cuda.is_available():
+                    machine.require_cpu_compiler()
                 _compiled[key] = compat.inductor(module, list(inputs))
             run = _compiled[key]
         return run(*inputs)

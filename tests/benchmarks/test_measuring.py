@@ -69,12 +69,14 @@ def test_an_error_in_one_arm_spares_the_others_and_fails_the_command(tmp_path):
 
 def test_a_figure_is_redrawn_from_results_alone(tmp_path):
     rows = [{"arm": "original", "kind": "pass", "out_of_memory": True}, {"arm": "bitsparse", "kind": "pass", "ms": 1}]
+    rows[1]["mib_per_token"] = 0.5
     results = {"experiment": "step", "gpu": "a", "torch": "b", "complete": False, "files": [], "rows": rows}
     results["settings"] = {"rows": 4, "seq_len": 8}
     (tmp_path / "results.json").write_text(json.dumps(results))
     plot.main([str(tmp_path)])
     assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
-    assert [text.get_text() for text in step.draw(results).axes[0].texts] == ["out of memory", "1.0"]
+    labels = step.draw(results).axes[0].get_legend_handles_labels()[1]
+    assert labels == ["bitsparse: 1.0 ms, 0.500", "original: out of memory"]
 
 
 def test_arms_take_turns_and_warm_up_is_dropped(monkeypatch):

@@ -7,9 +7,12 @@ import torch
 from checks import error
 from models import batch, build, gradients
 
+import train_gpt
 from benchmarks import edits
 from benchmarks.edits import edited
-from speedrun import compat, report
+from bitsparse import needs
+from speedrun import compat, machine, report
+from speedrun.errors import Refusal
 
 ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})
 FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.norm2(x))"
@@ -115,6 +118,16 @@ def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, m
     model = build(device, edited({FIRST: "x = x.sin() + self.attn(self.norm1(x))"}), compile=True).float()
     assert_plain_gradients(model)
     assert len(compiled) == 1 and model.runner.pieces == ALL
+
+
+def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(needs, "unusable_gpus", lambda: None)
+    machine.check(train_gpt.Settings(num_layers=1))
+    gradients(build("cpu", compile=True).float(), rows=2)
+    with pytest.raises(Refusal, match="--compile false"):
+        gradients(build("cpu", edited({FIRST: "x = x.cos() + self.attn(self.norm1(x))"}), compile=True).float(), rows=2)
 
 
 def test_the_log_names_each_piece_and_warns_of_an_mlp_without_bitsparse():

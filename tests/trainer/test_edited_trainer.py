@@ -102,6 +102,7 @@ EDITS = {
     "odd": ODD_OPTIMIZER,
 }
 RUN = {"steps": 4, "save_every": 1, "keep_checkpoints": 9, "val_every": 3, "val_tokens": 16, "microbatch_seqs": 4}
+RUN |= {"lean": True}
 
 
 def write_edited(folder, edit):

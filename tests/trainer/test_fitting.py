@@ -26,11 +26,21 @@ def test_the_head_shrinks_first_then_the_microbatch_and_recomputing_comes_before
         (8, "recompute"),
     ]
     assert order()[-1] == (1, "recompute", 1024) and order(world_size=128)[0] == (4, "keep", 4096)
-    assert order(lean=False) == [(rows, "keep", 8192) for rows in (64, 32, 16, 8, 4, 2, 1)]
+    assert order(lean=False, replay=False) == [(rows, "keep", 8192) for rows in (64, 32, 16, 8, 4, 2, 1)]
 
 
 def test_a_microbatch_that_the_user_names_is_the_only_choice():
     assert {choice[:2] for choice in order(microbatch_seqs=24)} == {(16, "keep")}
+
+
+def test_replay_is_given_up_before_a_named_microbatch_is_refused_or_a_model_without_lean_gets_a_smaller_one():
+    named, plain = (list(fitting.choices(Settings(**each), 1)) for each in ({"microbatch_seqs": 16}, {"lean": False}))
+    assert [each.settings.replay for each in named] == [True] * 3 + [False] * 3
+    assert [(each.settings.microbatch_seqs, each.settings.replay) for each in plain[2:5]] == [
+        (32, True),
+        (32, False),
+        (16, True),
+    ]
 
 
 @pytest.mark.gpu

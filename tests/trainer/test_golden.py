@@ -32,7 +32,7 @@ def assert_golden_gradients(settings, device):
     assert norms == pytest.approx(toy.GOLDEN["first_step_grad_norm"], rel=0.02)
 
 
-@pytest.mark.parametrize(("cache", "lean"), [*ARMS[:3], ("bitsparse", True)])
+@pytest.mark.parametrize(("cache", "lean"), [("dense", False), ("checkpoint", False), ("bitsparse", True)])
 def test_ten_steps(tmp_path, cache, lean):
     settings = toy.golden_run(tmp_path, ffn_cache=cache, lean=lean)
     toy.train_here(settings)
@@ -40,7 +40,7 @@ def test_ten_steps(tmp_path, cache, lean):
 
 
 def test_ten_steps_through_inductor(tmp_path):
-    settings = toy.golden_run(tmp_path, lean=False, compile=True)
+    settings = toy.golden_run(tmp_path, ffn_cache="bitsparse", lean=False, compile=True)
     toy.train_here(settings)
     assert_golden_run(settings)
 

@@ -6,8 +6,8 @@ With c the cap and e = exp(c z / sqrt(z² + c²)), the gradient of a token's log
     (e, elsewhere)
 
 The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
-and that place is put right afterwards. The right factor is one number a token. It is folded into x for the weight's
-gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
+and that place is put right afterwards. The right factor is one number per token. It is folded into x for the
+weight's gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
 """
 
 from typing import NamedTuple
