@@ -70,7 +70,7 @@ def test_both_commands_name_the_lack_and_its_cure_first(node, hub, refusal, tmp_
     (tmp_path / "bus" / "0").mkdir(parents=True)
     (tmp_path / "bus" / "0" / "vendor").write_text("0x10de\n")
     monkeypatch.chdir(tmp_path)
-    line = refusal()
+    line = refusal("--lean", "C\\+" not in words)  # with lean, a CPU needs no compiler
     with pytest.raises(SystemExit, match=words) as exit:
         launch.main()
     assert exit.value.code == line and not hub.downloads and not (tmp_path / "runs").exists()
