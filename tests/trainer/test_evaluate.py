@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import evaluate
+import sample
 import train_gpt
 from speedrun.shards import write_shard
 from speedrun.tokenizer import gpt2
@@ -111,3 +112,10 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, words, cause):
         write_shard(tmp_path / name, np.array([1, 300]))
     with pytest.raises(SystemExit, match=cause):
         evaluate.main(words.split())
+
+
+def test_a_run_that_recomputed_attention_loads(tmp_path):
+    settings = toy.tiny_run(tmp_path, steps=1, lean=True, attention_cache="recompute")
+    toy.train_here(settings)
+    model, _ = sample.load_model(settings["out_dir"])
+    assert torch.equal(model.proj.weight.cpu(), toy.final_weights(settings)["proj.weight"])
