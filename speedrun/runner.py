@@ -47,6 +47,8 @@ class Runner:
         wants_replay = tokens is not None and tokens.is_cuda and tokens.numel() < self.replay_below
         if torch.compiler.is_compiling() or (self.plan[:3] == (False, False, "dense") and not wants_replay):
             return nn.Module.__call__(model, *args, **kwargs)
+        if not self._passes:  # for each model, since a sweep restores the limits that it found
+            compat.configure_tracer()
         self._passes, self._forward, self.pieces = self._passes + 1, type(model).forward.__code__, Counter()  # type: ignore[assignment]
         self._wants_replay = wants_replay and torch.is_grad_enabled() and model.training
         self.options.arena, before = model.arena, _active.set(self)
@@ -104,5 +106,4 @@ def _traced_call(plan: compiler.Plan) -> Callable[..., Any]:
         program = compiler.build(plan, module, inputs)
         return lambda *inputs: _active.get()._run(program, code, obstacle, inputs)
 
-    compat.configure_tracer()
     return torch.compile(nn.Module.__call__, backend=backend, dynamic=False)

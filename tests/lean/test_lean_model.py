@@ -112,6 +112,14 @@ def test_a_weight_that_changes_before_backward_is_an_error(attention_cache):
         loss.backward()
 
 
+def test_a_model_keeps_its_kernels_after_the_tracers_limit_was_put_back():
+    gradients(build("cpu").float(), rows=2)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        model = build("cpu").float()
+        gradients(model, rows=7)
+    assert model.runner.pieces == EVERY_PIECE
+
+
 def test_a_copy_of_the_model_is_a_model_of_its_own():
     model = build("cpu").float()
     want = gradients(model, rows=2)
