@@ -193,11 +193,16 @@ def _measure(name: Name, source: str) -> list[plot.Row]:
     return _prepared.pop(name).measure(source)
 
 
+def _measure_here(settings: Settings, name: Name, source: str) -> list[plot.Row]:
+    _prepare(settings, name)
+    return _measure(name, source)
+
+
 @contextmanager
 def started(settings: Settings) -> Iterator[tuple[Sequence[Future], Callable[[Name, str], list[plot.Row]]]]:
     """The cases' preparations, and a function that measures one on some weights once they are all done."""
     if not settings.workers:
-        yield [], lambda name, source: _prepare(settings, name) or _measure(name, source)  # type: ignore[func-returns-value]
+        yield [], partial(_measure_here, settings)
         return
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")

@@ -172,10 +172,8 @@ def measure_all(settings: Settings, record: Record) -> None:
     device = own_device()
     with ExitStack() as stack:
         preparing, measure_case = stack.enter_context(cases.started(settings))
-        whole, large = (
-            list(filter(settings.compiles_whole, settings.arms)),
-            stack.enter_context(tempfile.TemporaryDirectory()),
-        )
+        whole = list(filter(settings.compiles_whole, settings.arms))
+        large = stack.enter_context(tempfile.TemporaryDirectory())
         jobs: dict[str, Callable[[], Any]] = {
             f"{arm}, timed": compile_job(settings, arm, settings.rows) for arm in whole
         }
@@ -192,7 +190,12 @@ def measure_all(settings: Settings, record: Record) -> None:
         wait([future for name, future in futures.items() if name.endswith("timed")])
         stream = gpt.text(settings, settings.rows * settings.seq_len, device)
         weights = gpt.load_weights(settings, source, device)
-        measure_passes(settings, weights, stream, record, lambda: wait(preparing) and compiling.results(futures))
+
+        def wait_for_others() -> dict[str, Any]:
+            wait(preparing)
+            return compiling.results(futures)
+
+        measure_passes(settings, weights, stream, record, wait_for_others)
         times = record.attempt(partial(optimizer_times, settings, weights, stream))
         for arm in OPTIMIZER_ARMS:
             record.add({"arm": arm, "kind": "optimizer", **times.get(arm, times)})

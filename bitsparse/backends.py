@@ -73,6 +73,11 @@ def down_and_unpack(hidden: Hidden, tiles: Tiles, up: Up, dy: Tensor, w_down: Te
         if hidden.grad is not None:
             torch.mm(dy, w_down, out=hidden.grad)
         tile_backend(hidden.like).unpack_and_differentiate(hidden, tiles)
+    recompute_misses(hidden, tiles, up)
+
+
+def recompute_misses(hidden: Hidden, tiles: Tiles, up: Up) -> None:
+    """Completes `hidden` for the tiles that the store lacks."""
     if not tiles.complete:
         (fused_backend(up.x, up.weight) or tile_backend(hidden.like)).recompute_and_differentiate(hidden, tiles, up)
 

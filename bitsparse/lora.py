@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import reference
 from .arena import BaseArena
-from .backends import down_and_unpack, fused_backend, tile_backend, up_and_pack
+from .backends import down_and_unpack, recompute_misses, tile_backend, up_and_pack
 from .dispatch import define_block
 from .ffn import autocast, check_block, compute_dtype, is_squared
 from .format import TILE, aligned, tile_count, tile_grid
@@ -193,8 +193,7 @@ def _gradients(
             if bits.numel():
                 _drop(dz, bits)
             tile_backend(dz.addmm_(dy, w_down)).unpack_and_differentiate(hidden, tiles)
-            if not tiles.complete:
-                (fused_backend(up.x, up.weight) or tile_backend(dz)).recompute_and_differentiate(hidden, tiles, up)
+            recompute_misses(hidden, tiles, up)
 
         dw_down = dy.T @ h if need_w_down else None
         if need_down_a and bits.numel():

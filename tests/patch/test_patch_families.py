@@ -20,7 +20,6 @@ from patch_support import (
     pair,
     recomputed_tiles,
     rows,
-    saved_bytes,
     tokens,
     with_lora,
 )
@@ -214,16 +213,3 @@ def test_accelerate_wraps_a_model_that_is_itself_a_block():
         assert torch.equal(output, dense(rows()))
         assert len(counts) == fused
         bitsparse.unpatch(patched)
-
-
-def test_compiled_whole():
-    dense, patched = pair(build("arcee"))
-    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
-    before, loss = saved_bytes(dense, one_batch)
-    expected = gradients(dense, loss)
-    assert_equal_gradients(gradients(patched, one_batch(compiled)), expected)
-    with recomputed_tiles() as counts:
-        after, loss = saved_bytes(compiled, one_batch)
-        assert_equal_gradients(gradients(patched, loss), expected)
-    assert counts == [0, 0]
-    assert after < before

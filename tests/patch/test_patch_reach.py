@@ -120,8 +120,12 @@ def test_float32_adapters_on_float16_weights_keep_their_range():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: with_lora(build("arcee"), "all-linear", lora_dropout=0.1), lambda: build("nemotron_h/latent")],
-    ids=["LoRA", "experts"],
+    [
+        lambda: build("arcee"),
+        lambda: with_lora(build("arcee"), "all-linear", lora_dropout=0.1),
+        lambda: build("nemotron_h/latent"),
+    ],
+    ids=["plain", "LoRA", "experts"],
 )
 def test_compiled(make):
     torch.compiler.reset()
