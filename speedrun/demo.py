@@ -140,7 +140,7 @@ def main() -> None:
         print(f"Training {base.num_layers} layers for {base.steps} steps, four times, on {where}.", flush=True)
         planned = arms(base)
         if base.compile:
-            print("Compiling first, which takes about a minute.", flush=True)
+            print("Compiling first.", flush=True)
             compile_at_once([planned[name] for name in ("dense", "bitsparse", "default")], data)
         if code := train(planned, folder):
             sys.exit(code)
