@@ -78,6 +78,7 @@ def run_rank(rank, rendezvous):
             assert after < 0.75 * before
     for trains in True, False:
         tensor_parallel(trains)
+    dist.barrier()  # or a gloo thread may free the last tensor while Python shuts down, which aborts
     dist.destroy_process_group()
 
 
