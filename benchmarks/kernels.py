@@ -142,18 +142,21 @@ def measure_block(settings: Settings, block: tuple[int, int, int, int]) -> list[
 
 def measure_paths(settings: Settings, block: tuple[int, int, int, int]) -> list[plot.Row]:
     """The block with fusing forced on and off: what the library's choice between them rests on."""
-    device, run = own_device(), block_passes(settings, block, ["bitsparse"])[0]["bitsparse"]
+    device, (passes, arenas, _) = own_device(), block_passes(settings, block, ["bitsparse"])
 
     def forced(fused: bool) -> str:
         with mock.patch.object(backends, "_fusing_pays", lambda *sizes: fused):
-            run()
+            passes["bitsparse"]()
             return kernel_path(*block[:3], torch.bfloat16, device)
 
-    passes = {forced(fused): partial(forced, fused) for fused in (False, True)}
+    paths = {forced(fused): partial(forced, fused) for fused in (False, True)}
     chosen = kernel_path(*block[:3], torch.bfloat16, device)
+    times = timer.in_turns(
+        paths, device, settings.repeats, before=lambda _: arenas["bitsparse"].reset(), head_start=True
+    )
     return [
         {"arm": path, **block_row(block), "kind": "path", "chosen": path == chosen, **time}
-        for path, time in timer.in_turns(passes, device, settings.repeats, head_start=True).items()
+        for path, time in times.items()
     ]
 
 

@@ -46,7 +46,7 @@ class Settings(nemotron_model.Shape):
     experts_width: int = setting(2688, "the width of that model", least=64)
     expert_mlp_width: int = setting(1856, "hidden width of an expert; the shared one has twice that", least=8)
     expert_densities: list[float] = field(default_factory=lambda: [0.5, 0.1], metadata={"help": "nonzero shares"})
-    repeats: int = setting(9, "timed rounds", least=1)
+    repeats: int = setting(9, "timed rounds at the first length; a shorter one gets up to 8 times as many", least=1)
     out_dir: str = setting("records/patch", "where the record goes")
 
     def __post_init__(self) -> None:
@@ -148,8 +148,9 @@ def measure(record: Record, case: Case, settings: Settings) -> None:
             missed.append(nemotron_model.arena_use(models[arm])["arena_miss_share"])
 
     steps = {arm: functools.partial(step, case, model, ids) for arm, model in models.items()}
+    repeats = settings.repeats * max(1, min(8, settings.lengths[0] // case.tokens))  # the host's time is noisy
     times = footprint.unless_out_of_memory(
-        lambda: timer.in_turns(steps, ids.device, settings.repeats, warm_up=0, before=note_misses)
+        lambda: timer.in_turns(steps, ids.device, repeats, warm_up=0, before=note_misses)
     )
     for arm, time in (times or {}).items():
         record.amend(rows[arm], time)
