@@ -5,6 +5,7 @@ memory for time and never touches the gradients. The counters stay on the device
 they have arrived by themselves, a pass or so late, and so never waits.
 """
 
+import array
 import itertools
 import math
 import threading
@@ -154,7 +155,7 @@ class Arena(BaseArena):
                     self._readings.request(self._store.counters, False)
                 if self._blocks >= _LASTING_BLOCKS:
                     self._take_readings()
-            return self._store_for_an_op(), torch.tensor([self._id, self._pass], device="cpu")
+            return self._store_for_an_op(), new_tag(self._id, self._pass)
 
     def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
         with self._lock:
@@ -233,6 +234,11 @@ class Arena(BaseArena):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nbytes={self.nbytes}, device='{self.device}')"
+
+
+def new_tag(arena: int, number: int) -> Tensor:
+    """What a block saves, to find its values again. `torch.tensor` would take four times as long."""
+    return torch.frombuffer(array.array("q", (arena, number)), dtype=torch.int64)
 
 
 def find_arena(handle_or_tag: Tensor) -> BaseArena | None:

@@ -5,6 +5,7 @@ Triton that they were not tested with.
 """
 
 import functools
+import importlib
 import os
 import warnings
 from types import ModuleType
@@ -33,26 +34,22 @@ def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: 
 
 def fused_backend(x: Tensor, weight: Tensor) -> ModuleType | None:
     """The kernels that do the tile work inside a matmul of `x` and `weight`, where those are the faster choice."""
-    rows, width = x.shape
-    if kernel_path(rows, width, weight.numel() // width, x.dtype, x.device) != "hopper-fused":
-        return None
-    from .kernels.hopper import fused
-
-    return fused
+    (rows, width), hidden = x.shape, weight.numel() // x.shape[1]
+    fuses = _fusing_pays(rows, width, hidden) and x.is_cuda and _suits_hopper(hidden, x.dtype, x.device)
+    return _kernels("hopper.fused") if fuses else None
 
 
 def tile_backend(matrix: Tensor) -> ModuleType:
     """The module that has the functions of `reference` for this matrix."""
     if not matrix.is_cuda:
         return reference
-    # Triton is imported only here, so that the CPU path runs without it.
-    if _suits_hopper(matrix.shape[1], matrix.dtype, matrix.device):
-        from .kernels.hopper import tiles
+    return _kernels("hopper.tiles" if _suits_hopper(matrix.shape[1], matrix.dtype, matrix.device) else "portable")
 
-        return tiles
-    from .kernels import portable
 
-    return portable
+@functools.cache
+def _kernels(name: str) -> ModuleType:
+    """Triton is imported only here, so that the CPU path runs without it."""
+    return importlib.import_module(f".kernels.{name}", __package__)
 
 
 def up_and_pack(up: Up, tiles: Tiles, squared: bool, row_scales: Tensor | None = None) -> Tensor:

@@ -51,6 +51,11 @@ def stream_id(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
+def on_current_device(tensor: Tensor) -> bool:
+    """Whether Triton would launch where the tensor is."""
+    return not tensor.is_cuda or tensor.get_device() == torch._C._cuda_getDevice()
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     vars(function)["_dynamo_marked_constant"] = True

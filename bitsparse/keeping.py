@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arena import find_arena
+from .arena import find_arena, new_tag
 from .format import CURSOR, MISS, MISSED, UNIT_BYTES, Store, Tiles, new_index, new_store, roomy_store
 
 _NO_ARENA = -1
@@ -26,7 +26,7 @@ def claim(handle: Tensor | None, count: int, like: Tensor, sign_packing: bool) -
         store, tag = arena._reserve(mask, like)
     else:
         # A handle outlives its arena when checkpointing runs a forward pass again. Every tile then misses.
-        tag = torch.tensor([_NO_ARENA, 0], device="cpu")
+        tag = new_tag(_NO_ARENA, 0)
         store = roomy_store(count, like.dtype, like.device) if handle is None else new_store(0, like.device)
     return Tiles(mask, prefix, store, sign_packing), tag
 

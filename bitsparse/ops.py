@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import compat
 from .backends import down_and_unpack, kernel_path, up_and_pack
 from .dispatch import define_block
 from .format import aligned, tile_count, tile_grid
@@ -15,6 +16,8 @@ from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
 
 __all__ = ["block", "kernel_path", "plain_context"]
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def _forward(
@@ -65,10 +68,10 @@ def _gradients(
         down_and_unpack(Hidden(h, dz, sums, squared), tiles, up, dy, w_down)
 
         db_up = None if sums is None else sums.sum(0).to(x.dtype)
-        dw_down = None if h is None else dy.T @ h
+        dw_down = None if h is None else dy.t().mm(h)
         del h, sums  # the peak of a whole backward pass is here
-        dx = dz @ up.weight if need_x and dz is not None else None
-        dw_up = dz.T @ up.x if need_w_up and dz is not None else None
+        dx = dz.mm(up.weight) if need_x and dz is not None else None
+        dw_up = dz.t().mm(up.x) if need_w_up and dz is not None else None
         return [grad for grad in (dx, dw_up, dw_down, db_up) if grad is not None]
 
 
@@ -77,7 +80,8 @@ block = define_block("ffn", _forward, _fake_forward, _gradients, inputs=4)
 
 def plain_context(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """No autocast, and the tensor's own GPU as the one that Triton launches on."""
-    return _without_autocast(x) if torch.is_autocast_enabled(x.device.type) else torch.cuda.device_of(x)
+    is_plain = compat.on_current_device(x) and not torch.is_autocast_enabled("cuda" if x.is_cuda else x.device.type)
+    return _AS_IT_IS if is_plain else _without_autocast(x)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..arena import ArenaStats, BaseArena, Readings, is_capturing, read_stats, with_headroom
+from ..arena import ArenaStats, BaseArena, Readings, is_capturing, new_tag, read_stats, with_headroom
 from ..format import CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
 from .ledger import Buffer, Call, Ledger, Record
 
@@ -108,7 +108,7 @@ class PatchArena:
             owner.buffer.tiles = tiles
 
         serial, live, deaths = call.serial, self._live, owner.deaths
-        tag = torch.tensor([block, serial], device="cpu")
+        tag = new_tag(block, serial)
 
         def free(_: object) -> None:
             live.pop(serial).store = None

@@ -1,9 +1,12 @@
 """The tile operations as kernels of their own, one warp a tile. They have the signatures of `reference`."""
 
+from typing import Any
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ... import compat
 from ...format import Tiles
 from ...hidden import Hidden
 from ...matmul import ptx
@@ -15,6 +18,8 @@ from . import warp
 __all__ = ["activate_and_pack", "pack", "recompute_and_differentiate", "unpack", "unpack_and_differentiate"]
 
 _STAGES = gl.constexpr(4)  # in a program's shared memory, so six programs share a processor
+
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @gluon.jit
@@ -69,8 +74,9 @@ def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
 
 
 def _launch_pack(matrix: Tensor, tiles: Tiles, activate: bool, squared: bool) -> None:
-    warps = _STAGES.value
-    pack_kernel[_grid(tiles, warps)](matrix, warp.cache_of(tiles), *matrix.shape, activate, squared, num_warps=warps)
+    rows, columns = matrix.shape
+    arguments = matrix, warp.cache_of(tiles), rows, columns, activate, squared
+    _launch(pack_kernel, _STAGES.value, matrix, arguments, ("pack", activate, squared))
 
 
 def unpack(matrix: Tensor, tiles: Tiles) -> None:
@@ -81,9 +87,22 @@ def unpack(matrix: Tensor, tiles: Tiles) -> None:
 def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
     # With no gradient to read the kernel mostly writes, and memory takes that faster from fewer warps.
     warps = 2 if hidden.grad is None else _STAGES.value
-    operands = warp.operands_of(hidden), warp.cache_of(tiles)
-    unpack_kernel[_grid(tiles, warps)](*operands, *hidden.like.shape, num_warps=warps)
+    like, (activation, grad, sums) = hidden.like, hidden.tensors
+    arguments = warp.operands_of(hidden), warp.cache_of(tiles), *like.shape
+    form = "unpack", activation is None, grad is None, sums is None, hidden.squared
+    _launch(unpack_kernel, warps, like, arguments, form)
 
 
-def _grid(tiles: Tiles, warps: int) -> tuple[int]:
-    return (-(-len(tiles.prefix) // warps),)
+def _launch(kernel: Any, warps: int, like: Tensor, arguments: tuple[Any, ...], form: tuple[Any, ...]) -> None:
+    """Triton takes five times as long to look a kernel up as to launch it, which a small block would feel.
+
+    `form` is what the kernel's code depends on, besides the matrix's type and width and the cache. Alignment plays no
+    part, since every wide access is written out.
+    """
+    _, cache, rows, columns = arguments[:4]
+    device, grid = like.device, (-(-((rows + 63) // 64 * columns // 64) // warps), 1, 1)
+    key = form, device, like.dtype, columns, cache.SIGN_PACKING.value, cache.nbytes < 2**31
+    if compiled := _compiled.get(key):
+        compiled[grid](*arguments, stream=compat.stream_id(device))
+    else:
+        _compiled[key] = kernel[grid](*arguments, num_warps=warps)

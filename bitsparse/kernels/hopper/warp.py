@@ -28,12 +28,16 @@ class Cache(NamedTuple):
     SIGN_PACKING: gl.constexpr
 
 
+_FLAGS = {False: gl.constexpr(False), True: gl.constexpr(True)}
+
+
 def cache_of(packed: Tiles) -> Cache:
-    return Cache(*packed.tensors, 16 * packed.store.capacity, gl.constexpr(packed.sign_packing))
+    values, counters = packed.store
+    return Cache(packed.mask, packed.prefix, values, counters, values.nbytes & -16, _FLAGS[packed.sign_packing])
 
 
 def operands_of(hidden: Hidden) -> Hidden:
-    return Hidden(*hidden.tensors, gl.constexpr(hidden.squared), hidden.scaled)
+    return Hidden(*hidden[:3], _FLAGS[hidden.squared], hidden.scaled)
 
 
 @gluon.jit
