@@ -1,5 +1,6 @@
 """Trials and sweeps."""
 
+import functools
 import gc
 import shlex
 import signal
@@ -11,7 +12,7 @@ import torch
 
 import sweep
 import train_gpt
-from speedrun import compare, compare_figure
+from speedrun import compare, compare_figure, runner
 from speedrun.errors import Refusal
 
 import toy
@@ -106,6 +107,7 @@ def test_seeds_and_rates_compile_nothing_again_and_free_their_models(tmp_path, r
     monkeypatch.setattr(
         torch, "compile", lambda *given, **options: real_compile(*given, **options | {"backend": counting})
     )
+    monkeypatch.setattr(runner, "_traced_call", functools.cache(runner._traced_call.__wrapped__))  # not another test's
     monkeypatch.setattr(train_gpt, "build_model", build)
     torch.compiler.reset()
     settings = toy.tiny_run(tmp_path, steps=1, compile=True, ffn_cache=cache)
