@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd.function import once_differentiable
 
+from bitsparse.compat import bare_apply
 from speedrun import compat, memory
 from speedrun.compiler import Program
 from speedrun.lean import Options
@@ -77,7 +78,7 @@ class Replay:
                 note(f"passes are not replayed, because {reason}")
                 return program(self._options, *inputs)
             note("passes are replayed as CUDA graphs")
-        return _Replayed.apply(self._graphs, *inputs)
+        return bare_apply(_Replayed)(self._graphs, *inputs)
 
     def _capture(self, program: Program, inputs: tuple[Tensor, ...]) -> str:
         """Returns the reason if it cannot."""
@@ -97,7 +98,7 @@ class Replay:
 
 def _frozen(program: Program, inputs: tuple[Tensor, ...], options: Options) -> tuple[Any, ...]:
     """What a capture depends on and the tracer does not guard."""
-    return program, *vars(options).values(), *(each.data_ptr() for each in inputs if isinstance(each, nn.Parameter))
+    return program, *vars(options).values(), [each.data_ptr() for each in inputs if isinstance(each, nn.Parameter)]
 
 
 @contextmanager
@@ -168,7 +169,7 @@ class _Graphs:
             if not (ours and compat.will_accumulate(parameter)):
                 return False
         if cleared := [(parameter, grad) for parameter, grad in pairs if parameter.grad is None]:
-            torch._foreach_zero_([grad for _, grad in cleared])
+            _zero([grad for _, grad in cleared])
             for parameter, grad in cleared:
                 parameter.grad = grad.detach()
         self.backward.replay()
@@ -178,13 +179,18 @@ class _Graphs:
     def new_gradients(self) -> list[Tensor]:
         """Runs backward, and leaves the graph's own gradients as they were."""
         before = [grad.clone() for grad in self.grads]
-        torch._foreach_zero_(self.grads)
+        _zero(self.grads)
         self.backward.replay()
         for at, grad in enumerate(self.grads):
             result = grad.clone()
             grad.copy_(before[at])
             before[at] = result
         return before
+
+
+def _zero(tensors: list[Tensor]) -> None:
+    for dtype in {tensor.dtype for tensor in tensors}:  # a list of mixed types takes a launch for each tensor
+        torch._foreach_zero_([tensor for tensor in tensors if tensor.dtype == dtype])
 
 
 def _twin(tensor: Tensor) -> Tensor:
@@ -205,11 +211,11 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, graphs: _Graphs, *inputs: Tensor) -> tuple[Tensor, ...]:
         for at in graphs.copied:
             graphs.inputs[at].copy_(inputs[at])
+        ctx.arena_pass, ctx.random_state = compat.arena_pass(graphs.arena), torch.cuda.get_rng_state()
+        graphs.forward.replay()  # as early as can be, since the GPU may be idle
         ctx.graphs, ctx.parameters = graphs, [inputs[at] for at in graphs.trained]
         ctx.save_for_backward(*ctx.parameters)  # so that autograd notices a change to them
-        ctx.arena_pass, ctx.random_state = compat.arena_pass(graphs.arena), torch.cuda.get_rng_state()
         graphs.user = weakref.ref(ctx)
-        graphs.forward.replay()
         outputs = tuple(output.clone() for output in graphs.outputs)
         ctx.mark_non_differentiable(
             *(o for o, wanted in zip(outputs, graphs.differentiable, strict=True) if not wanted)
