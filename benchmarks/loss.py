@@ -38,6 +38,7 @@ class Settings:
     only: tuple[gpt.TrainerArm, ...] = setting((), "train just these arms, and keep the record's runs of the others")
     seeds: tuple[int, ...] = setting((0, 1, 2, 3), "seeds of the initial weights")
     at_once: int = setting(1, "runs that share the GPUs; with more than 1, no times are reported", least=1)
+    timed: bool = setting(True, "report times; pass false if something else uses the GPUs")
     compile_only: bool = setting(False, "fill the compiler's cache, with little GPU memory, and train nothing")
     runs_dir: str = setting("runs/loss", "folder for the runs, checkpoints included")
     resume: bool = setting(False, "continue the runs in runs_dir; no times are reported")
@@ -48,6 +49,10 @@ class Settings:
             raise Refusal("arms and seeds must each list something")
         if unknown := set(self.only) - {*self.arms, *self.first_seed_arms}:
             raise Refusal(f"only names {min(unknown)}, which is not among the arms; add it to --arms")
+
+    @property
+    def reports_times(self) -> bool:
+        return self.timed and self.at_once == 1 and not self.resume
 
 
 def plan(settings: Settings) -> list[Trial]:
@@ -109,7 +114,7 @@ def result_of(trial: Trial, timed: bool) -> Result:
 def train(planned: list[Trial], settings: Settings, gpus: int) -> Iterator[Result]:
     """Each result as its run ends. With fewer arms than at_once, an arm's seeds are shared out."""
     arms = list(dict.fromkeys(trial.arm for trial in planned))
-    parts, timed = max(1, settings.at_once // len(arms)), settings.at_once == 1 and not settings.resume
+    parts = max(1, settings.at_once // len(arms))
     shares = ([trial for trial in planned if trial.arm == arm][part::parts] for arm in arms for part in range(parts))
     waiting, unrecorded, failed = list(filter(None, shares)), list(planned), []
     running: dict[subprocess.Popen, list[Trial]] = {}
@@ -124,7 +129,7 @@ def train(planned: list[Trial], settings: Settings, gpus: int) -> Iterator[Resul
                 code = process.poll()
                 while (left := [trial for trial in share if trial in unrecorded]) and left[0].outcome():
                     unrecorded.remove(left[0])
-                    yield result_of(left[0], timed)
+                    yield result_of(left[0], settings.reports_times)
                 if code is not None:
                     del running[process]
                     console = console_of(share).read_text(encoding="utf-8", errors="replace")
@@ -218,7 +223,7 @@ def measure(settings: Settings, argv: Sequence[str] | None) -> None:
     sweep.check(planned, gpus)
     kept = earlier_results([trial for trial in everything if trial not in planned], Path(settings.out_dir))
     with Record("loss", settings, draw, argv) as record:
-        if settings.at_once > 1:
+        if settings.at_once > 1 or not settings.timed:
             record.note("The runs shared the GPU, so the times in their logs and metrics mean nothing.")
         if kept:
             record.note("Runs with measured_by come from an earlier command, which that field names.")
