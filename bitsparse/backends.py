@@ -19,7 +19,7 @@ from .format import TILE, Tiles
 from .hidden import Hidden, Up
 
 # The Hopper kernels lean on how this compiler lays out shared memory and lowers scalars.
-_TESTED_TRITON = ("3.6",)
+_TESTED_TRITON = ("3.6", "3.7", "3.8", "3.9")
 
 
 def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: torch.device | str) -> str:
@@ -80,7 +80,7 @@ def recompute_misses(hidden: Hidden, tiles: Tiles, up: Up) -> None:
 
 
 def _suits_hopper(columns: int, dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype.itemsize == 2 and columns % TILE == 0 and _is_tested_hopper(device)
+    return dtype.itemsize <= 2 and columns % TILE == 0 and _is_tested_hopper(device)
 
 
 def _is_tested_hopper(device: torch.device) -> bool:
@@ -101,8 +101,8 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
     if not (tested := ".".join(triton.__version__.split(".")[:2]) in _TESTED_TRITON):
         message = (
             f"BitSparse takes its slower, portable kernels, since its Hopper kernels were not tested with Triton "
-            f"{triton.__version__}. Install Triton {' or '.join(_TESTED_TRITON)} with the torch that brings it, or set "
-            "BITSPARSE_KERNELS=hopper if `python -m bitsparse` passes with that."
+            f"{triton.__version__}. Install a torch that brings Triton {_TESTED_TRITON[0]} to {_TESTED_TRITON[-1]}, "
+            "or set BITSPARSE_KERNELS=hopper if `python -m bitsparse` passes with that."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return tested

@@ -113,6 +113,13 @@ def gluon_barrier() -> Callable:
     return getattr(language, "barrier", None) or language.thread_barrier
 
 
+def gluon_inline_asm() -> Callable | None:
+    """The form that takes a buffer in shared memory, which Triton has from 3.9 on."""
+    from triton.experimental.gluon import language
+
+    return getattr(language, "inline_asm", None)
+
+
 def gluon_start_load() -> Callable:
     from triton.experimental.gluon.language.nvidia.hopper import tma
 

@@ -35,21 +35,21 @@ class Scaled(NamedTuple):
         return Scaled(self.data.T, self.scale)
 
 
-def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return largest.float().clamp(min=1e-12) / torch.finfo(dtype).max
 
 
-def _round(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def round_to(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     limit = torch.finfo(dtype).max
     return (x.float() / scale).clamp(-limit, limit).to(dtype)
 
 
 def _quantize(x: Tensor, dtype: torch.dtype) -> Scaled:
-    scale = _scale_for(x.abs().amax(), dtype)
-    return Scaled(_round(x, scale, dtype), scale)
+    scale = scale_for(x.abs().amax(), dtype)
+    return Scaled(round_to(x, scale, dtype), scale)
 
 
-def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     if not a.data.is_cuda:
         product = a.data.float() @ b.data.float() * (a.scale * b.scale)
         return (product if bias is None else product + bias).to(dtype)
@@ -93,7 +93,7 @@ def _unpack(
 
             recompute(r, tiles, x.data, w_up.data, b_up, (x.scale * w_up.scale, r_scale), dy.dtype)
         elif tiles.store.counters[MISSED]:
-            remade = _round(_relu(_matmul(x, w_up.T, dy.dtype, b_up)), r_scale, E4M3)
+            remade = round_to(_relu(matmul(x, w_up.T, dy.dtype, b_up)), r_scale, E4M3)
             missed = spread_over_values(tiles.prefix == MISS, r)
             r = torch.where(missed, remade.view(torch.uint8), r.view(torch.uint8)).view(E4M3)
         return r
@@ -120,11 +120,11 @@ class _Block(torch.autograd.Function):
         x, w_up, w_down, b_up, b_down, handle, *ctx.options = inputs
         squared, packed, sign_packing = ctx.options
         x8, w_up8, w_down8 = _quantize(x, E4M3), _quantize(w_up, E4M3), _quantize(w_down, E4M3)
-        r = _quantize(_relu(_matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
+        r = _quantize(_relu(matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
         cache = _pack(r.data, handle, sign_packing) if packed else (r.data,)
         # The weights are saved as they came, and rounded again in backward: their owner holds them anyway.
         ctx.save_for_backward(*x8, w_up, w_down, b_up, r.scale, *cache)
-        return _matmul(_activation(r, squared), w_down8.T, x.dtype, b_down)
+        return matmul(_activation(r, squared), w_down8.T, x.dtype, b_down)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -137,13 +137,13 @@ class _Block(torch.autograd.Function):
         r = Scaled(_unpack(dy, cache, [*x, *w_up], b_up, r_scale, sign_packing) if packed else cache[0], r_scale)
 
         dx = dw_up = db_up = None
-        dw_down = _matmul(dy8.T, _activation(r, squared), dy.dtype) if need_w_down else None
+        dw_down = matmul(dy8.T, _activation(r, squared), dy.dtype) if need_w_down else None
         if need_x or need_w_up or need_b_up:
-            dz, values = _matmul(dy8, _quantize(w_down, E4M3), dy.dtype).float(), r.data.float()
+            dz, values = matmul(dy8, _quantize(w_down, E4M3), dy.dtype).float(), r.data.float()
             dz = torch.where(values == 0, 0, dz * (2 * r.scale * values) if squared else dz)
             dz8 = _quantize(dz, E5M2)
-            dx = _matmul(dz8, w_up, dy.dtype) if need_x else None
-            dw_up = _matmul(dz8.T, x, dy.dtype) if need_w_up else None
+            dx = matmul(dz8, w_up, dy.dtype) if need_x else None
+            dw_up = matmul(dz8.T, x, dy.dtype) if need_w_up else None
             db_up = dz.sum(0).to(dy.dtype) if need_b_up else None
         return dx, dw_up, dw_down, db_up, dy.sum(0) if need_b_down else None, *[None] * 4
 

@@ -72,6 +72,16 @@ def old_card(index: int) -> str | None:
     )
 
 
+def no_fp8(index: int) -> str | None:
+    """The GPU has no FP8 matmuls."""
+    major, minor = torch.cuda.get_device_capability(index)
+    if not torch.version.hip and (major, minor) >= (8, 9):
+        return None
+    return (
+        f"GPU {index} has compute capability {major}.{minor}, and FP8 needs NVIDIA's 8.9; use an H100 or a newer card"
+    )
+
+
 def card_unknown_to_torch(index: int) -> str | None:
     """This build of torch has no code for the GPU."""
     major, minor = torch.cuda.get_device_capability(index)

@@ -19,3 +19,9 @@ def pytest_collection_modifyitems(items):
 def device(request):
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def needs_fp8(request):
+    if request.node.get_closest_marker("gpu") and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 matmuls")

@@ -1,4 +1,4 @@
-"""A matmul for sm_90 and 16-bit types, in Gluon, whose epilogue is the caller's and runs beside the multiplication.
+"""A matmul for sm_90 in 16 or 8 bits, in Gluon, whose epilogue is the caller's and runs beside the multiplication.
 
     class Doubled(NamedTuple):                   # an epilogue's operands: tensors, numbers, constants or more tuples
         out: Tensor
@@ -15,8 +15,8 @@ One warp owns a tile, and an epilogue is written for one of its threads: every v
 to lane. `tiles` says which values a lane holds, and `ptx` has the instructions. An epilogue must hold no operation of
 Triton's that synchronises warps.
 
-This rests on two assumptions about the compiler: that it leaves scalar code per-thread, and where it places shared
-memory. `bitsparse.backends` therefore picks it only on the Triton versions that it was tested with.
+This assumes that the compiler leaves scalar code per-thread and, before Triton 3.9, where it places shared memory.
+`bitsparse.backends` therefore picks it only on the Triton versions that it was tested with.
 """
 
 from . import ptx, tiles

@@ -21,13 +21,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .. import compat
-from ..kernels.common import processors
+from ..kernels.common import TRITON_DTYPE, processors
 from . import ptx, tiles
 
 _barrier, _start_load = compat.gluon_barrier(), compat.gluon_start_load()
 
-# A slot of the ring is 64 deep and takes 48 KiB. Three of them and the two halves fill shared memory.
-_DEPTH = gl.constexpr(64)
+# A slot of the ring is 128 bytes deep and takes 48 KiB. Three of them and the two halves fill shared memory.
+_DEPTH_BYTES = 128
 _SLOTS = gl.constexpr(3)
 # The loader is at most six blocks ahead of the epilogue, so it never overwrites an announcement that is still unread.
 _ANNOUNCEMENTS = gl.constexpr(8)
@@ -147,7 +147,7 @@ def _load(
         if wanted:
             _announce(queue, turn, block)
             turn += 1
-            for k in range(0, shape.WIDTH, _DEPTH):
+            for k in range(0, shape.WIDTH, a.block_type.shape[1]):
                 mbarrier.wait(ring.consumed.index(slot), phase)
                 arrival = ring.loaded.index(slot)
                 mbarrier.expect(arrival, 2 * a.block_type.nbytes + b.block_type.nbytes)
@@ -191,8 +191,9 @@ def _multiply(
     rows: gl.tensor, shape: _Shape, queue: _Queue, ring: _Ring, halves: _Halves, affine: gl.tuple, HALF: gl.constexpr
 ) -> None:
     # Instructions of 256 columns need more registers than a kernel of 16 warps may declare.
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16])
-    STEPS: gl.constexpr = (shape.WIDTH + _DEPTH - 1) // _DEPTH
+    DEPTH: gl.constexpr = ring.a.shape[2]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, DEPTH // 4])
+    STEPS: gl.constexpr = (shape.WIDTH + DEPTH - 1) // DEPTH
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     product = gl.zeros((64, 256), gl.float32, LAYOUT)
     block = _announced(queue, turn)
@@ -234,7 +235,7 @@ def _run_epilogue(
     EPILOGUE: gl.constexpr,
     PREPARE: gl.constexpr,
 ) -> None:
-    stages = ptx.compiler_shared_memory() + HALVES_AT + ptx.warp() * tiles.STAGE_BYTES
+    stages = ptx.shared_address(halves.products, HALVES_AT) + ptx.warp() * tiles.STAGE_BYTES
     columns, turn = shape.COLUMNS, gl.to_tensor(0)
     block = _announced(queue, turn)
     while block >= 0:
@@ -274,12 +275,13 @@ def matmul_kernel(
     claimed: gl.tensor,
     rows: gl.int32,
     shape: _Shape,
+    DTYPE: gl.constexpr,
     EPILOGUE: gl.constexpr,
     PREPARE: gl.constexpr,
 ) -> None:
     # The compiler places buffers from the largest down, so the halves follow the slots of b.
     b_slots = gl.allocate_shared_memory(b.dtype, [_SLOTS] + b.block_type.shape, b.layout)
-    products = gl.allocate_shared_memory(a.dtype, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
+    products = gl.allocate_shared_memory(DTYPE, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
     a_slots = gl.allocate_shared_memory(a.dtype, [2 * _SLOTS] + a.block_type.shape, a.layout)
     HALVES_AT: gl.constexpr = _SLOTS * b.block_type.nbytes
     ring = _Ring(a_slots, b_slots, _barriers(_SLOTS, 1), _barriers(_SLOTS, 2))
@@ -309,14 +311,16 @@ def matmul(
     b_by_rows: bool,
     row_scales: Tensor | None = None,
     bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
     only: Marked = _EVERY_BLOCK,
 ) -> None:
-    """Hands the epilogue the tiles of row_scales * (a @ b) + bias, with b.T for b if `b_by_rows`, in the type of a.
+    """Hands the epilogue the tiles of row_scales * (a @ b) + bias, with b.T for b if `b_by_rows`.
 
-    Both matrices are contiguous and start on 16 bytes. The product's columns are a multiple of 64, and a's of 8.
+    Their type is `dtype`, or that of a, and has 16 bits. FP8 matrices so need a `dtype`, and also `b_by_rows`.
+    Both matrices are contiguous, and their rows start on 16 bytes. The product's columns are a multiple of 64.
     """
     (rows, width), columns = a.shape, b.shape[0 if b_by_rows else 1]
-    across, depth = -(-columns // 256), _DEPTH.value
+    across, depth = -(-columns // 256), _DEPTH_BYTES // a.itemsize
     # A small b stays in L2 by itself. A large one is read once for each band, whose 8 MiB of a stay there instead.
     band = 2 if b.nbytes <= 16 << 20 else max(8, (8 << 20) // (128 * width * a.itemsize))
     matmul_kernel[(min(-(-rows // 128) * across, processors(a.device)),)](
@@ -328,6 +332,7 @@ def matmul(
         _counter(a.device),
         rows,
         _shape(columns, width, across, band, b_by_rows),
+        DTYPE=TRITON_DTYPE[dtype or a.dtype],
         EPILOGUE=epilogue.function,
         PREPARE=epilogue.prepare,
         num_warps=4,
@@ -357,9 +362,9 @@ def _shape(*constants: int) -> _Shape:
 
 
 def _describe(matrix: Tensor, block: tuple[int, int]) -> TensorDescriptor:
-    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], list(block), _layout(block))
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], list(block), _layout(matrix.itemsize))
 
 
 @functools.cache
-def _layout(block: tuple[int, int]) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for(list(block), gl.bfloat16)
+def _layout(itemsize: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(_DEPTH_BYTES, 8 * itemsize)

@@ -1,11 +1,19 @@
-"""One thread's instructions. A pair is two 16-bit values in an int32, and a quad is four pairs: one 16-byte unit."""
+"""One thread's instructions.
 
-from typing import TypeAlias
+A pair is two 16-bit values in an int32, and a quad is four pairs: one 16-byte unit. Eight FP8 values are two words.
+"""
+
+from typing import Any, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .. import compat
+
 Quad: TypeAlias = gl.tuple
+
+_inline_asm: Any = compat.gluon_inline_asm()
+_TELLS_ADDRESSES = gl.constexpr(_inline_asm is not None)
 
 
 @gluon.jit
@@ -35,9 +43,13 @@ def warp() -> gl.tensor:
 
 
 @gluon.jit
-def compiler_shared_memory() -> gl.tensor:
-    """The address from which the compiler places its allocations."""
-    return _pure("mov.u32 $0, global_smem;", "=r", ())
+def shared_address(buffer: gl.shared_memory_descriptor, OFFSET: gl.constexpr) -> gl.tensor:
+    """Where a buffer starts. A compiler that cannot be asked must have put it at OFFSET among its allocations."""
+    if _TELLS_ADDRESSES:
+        address = _inline_asm("mov.u32 $0, $1;", "=r,r", [buffer], gl.int32)
+    else:
+        address = _pure("mov.u32 $0, global_smem;", "=r", ()) + OFFSET
+    return address
 
 
 @gluon.jit
@@ -108,43 +120,65 @@ def store_quad(pointer: gl.tensor, quad: Quad, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
+def load_two_words(pointer: gl.tensor, wanted: gl.tensor) -> gl.tuple:
+    CODE: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; @$3 ld.global.v2.b32 {$0, $1}, [$2];"
+    operands = pointer.to(gl.int64), wanted
+    return gl.inline_asm_elementwise(CODE, "=r,=r,l,b", operands, (gl.int32, gl.int32), is_pure=False, pack=1)
+
+
+@gluon.jit
+def store_two_words(pointer: gl.tensor, words: gl.tuple, wanted: gl.tensor) -> None:
+    _ordered("@$4 st.global.v2.b32 [$1], {$2, $3};", "=r,l,r,r,b", (pointer.to(gl.int64), words[0], words[1], wanted))
+
+
+@gluon.jit
+def add_four(pointer: gl.tensor, values: gl.tuple, wanted: gl.tensor) -> None:
+    """To fp32 values in memory."""
+    operands = (pointer.to(gl.int64), values[0], values[1], values[2], values[3], wanted)
+    _ordered("@$6 red.relaxed.gpu.global.add.v4.f32 [$1], {$2, $3, $4, $5};", "=r,l,f,f,f,f,b", operands)
+
+
+@gluon.jit
 def store_word(pointer: gl.tensor, word: gl.tensor, wanted: gl.tensor) -> None:
     _ordered("@$3 st.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, wanted))
 
 
 @gluon.jit
-def load_shared_value(address: gl.tensor) -> gl.tensor:
-    return _ordered("ld.shared.u16 $0, [$1];", "=r,r", (address,))
+def load_shared_value(address: gl.tensor, BITS: gl.constexpr = 16) -> gl.tensor:
+    CODE: gl.constexpr = f"ld.shared.u{BITS} $0, [$1];"
+    return _ordered(CODE, "=r,r", (address,))
 
 
 @gluon.jit
-def store_shared_value(address: gl.tensor, value: gl.tensor) -> None:
-    _ordered("st.shared.u16 [$1], $2;", "=r,r,r", (address, value))
+def store_shared_value(address: gl.tensor, value: gl.tensor, BITS: gl.constexpr) -> None:
+    CODE: gl.constexpr = f"st.shared.u{BITS} [$1], $2;"
+    _ordered(CODE, "=r,r,r", (address, value))
 
 
 @gluon.constexpr_function
-def _if_bit(bit: int, access: str) -> str:
+def _if_bit(bit: int, access: str, bits: int) -> str:
     """Does `access` at address $2 if that bit of word $3 is set, and leaves the next address in $0.
 
     The next address gets a register of its own: adding in place would wait for each access to have read the last.
     """
-    step = f"shr.u32 t, t, {bit - 1}" if bit else "shl.b32 t, t, 1"
+    shift = bit - bits // 16
+    step = f"shr.u32 t, t, {shift}" if shift >= 0 else "shl.b32 t, t, 1"
     test = f"and.b32 t, $3, {1 << bit}; setp.ne.u32 p, t, 0"
     return f"{{ .reg .pred p; .reg .b32 t; {test}; mov.b32 $1, 0; @p {access}; {step}; add.u32 $0, $2, t; }}"
 
 
 @gluon.jit
-def push(address: gl.tensor, word: gl.tensor, BIT: gl.constexpr, value: gl.tensor) -> gl.tensor:
-    """Stores the low half of `value` if the word's bit is set, and returns the next address."""
-    CODE: gl.constexpr = _if_bit(BIT, "st.shared.u16 [$2], $4")
+def push(address: gl.tensor, word: gl.tensor, BIT: gl.constexpr, value: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
+    """Stores the low BITS of `value` if the word's bit is set, and returns the next address."""
+    CODE: gl.constexpr = _if_bit(BIT, f"st.shared.u{BITS} [$2], $4", BITS)
     operands = address, word, value
     return gl.inline_asm_elementwise(CODE, "=r,=r,r,r,r", operands, (gl.int32, gl.int32), is_pure=False, pack=1)[0]
 
 
 @gluon.jit
-def pull(address: gl.tensor, word: gl.tensor, BIT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def pull(address: gl.tensor, word: gl.tensor, BIT: gl.constexpr, BITS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The next address, and the value at this one if the word's bit is set or else zero."""
-    CODE: gl.constexpr = _if_bit(BIT, "ld.shared.u16 $1, [$2]")
+    CODE: gl.constexpr = _if_bit(BIT, f"ld.shared.u{BITS} $1, [$2]", BITS)
     return gl.inline_asm_elementwise(CODE, "=r,=r,r,r", (address, word), (gl.int32, gl.int32), is_pure=False, pack=1)
 
 
@@ -182,8 +216,15 @@ def count_one(counter: gl.tensor, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
+def choose_bytes(low: gl.tensor, high: gl.tensor, CHOICE: gl.constexpr) -> gl.tensor:
+    """Each hexadecimal digit of CHOICE names one of the eight bytes."""
+    CODE: gl.constexpr = f"prmt.b32 $0, $1, $2, {CHOICE};"
+    return _pure(CODE, "=r,r,r", (low, high))
+
+
+@gluon.jit
 def pair_of(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return _pure("prmt.b32 $0, $1, $2, 0x5410;", "=r,r,r", (low, high))
+    return choose_bytes(low, high, 0x5410)
 
 
 @gluon.jit
@@ -233,6 +274,33 @@ def narrow_quad(values: gl.tuple, DTYPE: gl.constexpr) -> Quad:
     quad: gl.tuple = ()
     for i in gl.static_range(0, 8, 2):
         quad += (narrow(values[i], values[i + 1], DTYPE),)
+    return quad
+
+
+@gluon.jit
+def to_fp8(quad: Quad, FORMAT: gl.constexpr) -> gl.tuple:
+    """From fp16 to e4m3 or e5m2. What is too large becomes the largest value."""
+    CONVERT: gl.constexpr = f"cvt.rn.satfinite.{FORMAT}x2.f16x2"
+    CODE: gl.constexpr = f"{{ .reg .b16 a, b; {CONVERT} a, $1; {CONVERT} b, $2; mov.b32 $0, {{a, b}}; }}"
+    return _pure(CODE, "=r,r,r", quad[:2]), _pure(CODE, "=r,r,r", quad[2:])
+
+
+@gluon.jit
+def narrow_to_fp8(values: gl.tuple, FORMAT: gl.constexpr) -> gl.tuple:
+    """Likewise, from eight fp32 values."""
+    CONVERT: gl.constexpr = f"cvt.rn.satfinite.{FORMAT}x2.f32"
+    CODE: gl.constexpr = f"{{ .reg .b16 a, b; {CONVERT} a, $2, $1; {CONVERT} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+    return _pure(CODE, "=r,f,f,f,f", values[:4]), _pure(CODE, "=r,f,f,f,f", values[4:])
+
+
+@gluon.jit
+def from_e4m3(words: gl.tuple) -> Quad:
+    """To fp16."""
+    LOW: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $1; cvt.rn.f16x2.e4m3x2 $0, a; }"
+    HIGH: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $1; cvt.rn.f16x2.e4m3x2 $0, b; }"
+    quad: gl.tuple = ()
+    for i in gl.static_range(2):
+        quad += (_pure(LOW, "=r,r", (words[i],)), _pure(HIGH, "=r,r", (words[i],)))
     return quad
 
 

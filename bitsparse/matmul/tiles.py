@@ -2,6 +2,7 @@
 
 A tile is four bands of 16 rows, and a band is 32 fragments of 4 x 8. A lane holds one fragment of each band, so 16
 quads in all: quad 4 * band + i is row i of that fragment. Rows past the matrix's end read as zero and are not written.
+In an FP8 matrix, two words take the place of a quad.
 """
 
 from typing import NamedTuple
@@ -42,7 +43,10 @@ def load(matrix: gl.tensor, tile: Tile, FIRST: gl.constexpr = 0, END: gl.constex
     quads: gl.tuple = ()
     for q in gl.static_range(FIRST, END):
         pointer, inside = _quad_pointer(matrix, tile, q)
-        quads += (ptx.load_quad(pointer, inside),)
+        if matrix.dtype.element_ty.primitive_bitwidth == 8:
+            quads += (ptx.load_two_words(pointer, inside),)
+        else:
+            quads += (ptx.load_quad(pointer, inside),)
     return quads
 
 
@@ -56,7 +60,45 @@ def prefetch(matrix: gl.tensor, tile: Tile) -> None:
 @gluon.jit
 def store_quad(matrix: gl.tensor, tile: Tile, quad: ptx.Quad, QUAD: gl.constexpr) -> None:
     pointer, inside = _quad_pointer(matrix, tile, QUAD)
-    ptx.store_quad(pointer, quad, inside)
+    if len(quad) == 2:
+        ptx.store_two_words(pointer, quad, inside)
+    else:
+        ptx.store_quad(pointer, quad, inside)
+
+
+@gluon.jit
+def add_quad(matrix: gl.tensor, tile: Tile, values: gl.tuple, QUAD: gl.constexpr) -> None:
+    """Adds eight values to an fp32 matrix."""
+    pointer, inside = _quad_pointer(matrix, tile, QUAD)
+    ptx.add_four(pointer, values[:4], inside)
+    ptx.add_four(pointer + 4, values[4:], inside)
+
+
+@gluon.jit
+def store_transposed(matrix: gl.tensor, tile: Tile, quads: gl.tuple) -> None:
+    """All 16 quads of an FP8 tile, to a matrix with a row for each column, which is padded to a multiple of 64.
+
+    A lane's 16 values of a column go out as one unit, so the tile's row 16a + 4b + c stands at 16b + 4a + c.
+    A matmul over the rows does not mind, if its other operand has the same order.
+    """
+    padded = (tile.rows + 63 & -64).to(gl.int64)
+    first = matrix + (tile.column * padded + ((tile.row & -64) + 4 * (tile.row & 63)))
+    for half in gl.static_range(2):
+        bands: gl.tuple = ()
+        for band in gl.static_range(4):
+            bands += (_transpose_bytes([quad[half] for quad in quads[4 * band : 4 * band + 4]]),)
+        for i in gl.static_range(4):
+            ptx.store_quad(first + (4 * half + i) * padded, [words[i] for words in bands], gl.to_tensor(True))
+
+
+@gluon.jit
+def _transpose_bytes(words: gl.tuple) -> gl.tuple:
+    columns: gl.tuple = ()
+    for i in gl.static_range(2):
+        upper = ptx.choose_bytes(words[0], words[1], 0x5140 + 0x2222 * i)
+        lower = ptx.choose_bytes(words[2], words[3], 0x5140 + 0x2222 * i)
+        columns += (ptx.choose_bytes(upper, lower, 0x5410), ptx.choose_bytes(upper, lower, 0x7632))
+    return columns
 
 
 @gluon.jit

@@ -6,11 +6,7 @@ from checks import error, saved_by
 from bitsparse import Arena, ffn
 from bitsparse.fp8 import dense_fp8_ffn
 
-
-@pytest.fixture(autouse=True)
-def needs_fp8(device):
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 matmuls")
+pytestmark = pytest.mark.usefixtures("needs_fp8")
 
 
 @pytest.mark.parametrize(("activation", "biases"), [("relu2", True), ("relu", False)])

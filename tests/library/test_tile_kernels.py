@@ -27,8 +27,8 @@ def kernels(request):
 
 
 def shape_for(kernels, dtype):
-    if kernels is not portable and dtype.itemsize != 2:
-        pytest.skip("the Hopper kernels take 16-bit types")
+    if kernels is not portable and dtype.itemsize > 2:
+        pytest.skip("the Hopper kernels take no 32-bit type")
     return (70, 100) if kernels is portable else (133, 192)
 
 

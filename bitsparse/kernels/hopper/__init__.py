@@ -1,4 +1,4 @@
-"""The tile operations for sm_90 and 16-bit types, in Gluon.
+"""The tile operations for sm_90 and types of 16 or 8 bits, in Gluon.
 
 Compaction is fast only if each thread writes its own values to shared memory, which Triton's block operations cannot
 say. So here one warp owns a tile (`warp`). `tiles` launches those warps alone, and `fused` beside a `matmul`.

@@ -32,10 +32,7 @@ def _pack(tile: Tile, operands: _Forward) -> None:
 
 @gluon.jit
 def _prefetch(upper: Tile, lower: Tile, operands: _Backward) -> None:
-    upper_start, upper_words = warp.load_index(upper, operands.cache)
-    lower_start, lower_words = warp.load_index(lower, operands.cache)
-    warp.prefetch_values(upper_start, upper_words, operands.cache)
-    warp.prefetch_values(lower_start, lower_words, operands.cache)
+    warp.prefetch_values(upper, lower, operands.cache, 16)
 
 
 @gluon.jit

@@ -23,10 +23,11 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @gluon.jit
-def _own_tile(rows: gl.tensor, COLUMNS: gl.constexpr) -> tuple[Tile, gl.tensor]:
+def _own_tile(like: gl.tensor, rows: gl.tensor, COLUMNS: gl.constexpr) -> tuple[Tile, gl.tensor]:
     """This warp's tile, and whether it exists."""
+    BYTES: gl.constexpr = STAGE_BYTES * like.dtype.element_ty.primitive_bitwidth // 16
     number = gl.program_id(0) * gl.num_warps() + ptx.warp()
-    stage = ptx.own_shared_memory(_STAGES * STAGE_BYTES) + ptx.warp() * STAGE_BYTES
+    stage = ptx.own_shared_memory(_STAGES * BYTES) + ptx.warp() * BYTES
     down = number // (COLUMNS // 64)
     return locate(down, number % (COLUMNS // 64), rows, COLUMNS, stage), down * 64 < rows
 
@@ -40,24 +41,26 @@ def pack_kernel(
     ACTIVATE: gl.constexpr,
     SQUARED: gl.constexpr,
 ) -> None:
-    tile, exists = _own_tile(rows, COLUMNS)
+    tile, exists = _own_tile(matrix, rows, COLUMNS)
     if exists:
         quads = load(matrix, tile)
         if ACTIVATE:
             warp.activate_and_pack(quads, matrix, tile, cache, SQUARED)
         else:
             if cache.SIGN_PACKING:
+                WORDS: gl.constexpr = len(quads[0])
                 bits = gl.to_tensor(0)
-                for i in gl.static_range(64):
-                    bits |= quads[i // 4][i % 4]
-                signed = ptx.warp_sum(((bits >> 15) & 0x10001 != 0).to(gl.int32)) > 0
+                for i in gl.static_range(16 * WORDS):
+                    bits |= quads[i // WORDS][i % WORDS]
+                signs = (bits >> 15) & 0x10001 if WORDS == 4 else bits & ~0x7F7F7F7F
+                signed = ptx.warp_sum((signs != 0).to(gl.int32)) > 0
                 ptx.count_one(cache.counters + SIGNED, signed & (ptx.lane() == 0))
             warp.pack(quads, tile, cache)
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def unpack_kernel(hidden: Hidden, cache: warp.Cache, rows: gl.int32, COLUMNS: gl.constexpr) -> None:
-    tile, exists = _own_tile(rows, COLUMNS)
+    tile, exists = _own_tile(hidden.activation if hidden.grad is None else hidden.grad, rows, COLUMNS)
     if exists:
         start, words = warp.load_index(tile, cache)
         grads = warp.load_grads(tile, hidden)

@@ -1,7 +1,7 @@
 """What one warp does with one tile, which it holds as `matmul.tiles` describes.
 
 The warp has a stage, 8 KiB of shared memory, in which the tile's nonzero values lie side by side on their way to or
-from the store. That is room for any density, and no warp ever waits for another.
+from the store. That is room for any density, and no warp ever waits for another. Values have 16 BITS or 8.
 """
 
 from typing import NamedTuple
@@ -57,11 +57,22 @@ def activate(r: ptx.Quad, SQUARED: gl.constexpr, DTYPE: gl.constexpr) -> ptx.Qua
 def _mask_word(quads: gl.tuple, BAND: gl.constexpr) -> gl.tensor:
     halves: gl.tuple = ()
     for half in gl.static_range(2):
-        bits = gl.to_tensor(0)
-        for i in gl.static_range(8):
-            bits += ptx.nonzero_bits(quads[4 * BAND + 2 * half + i // 4][i % 4]) << (2 * i)
-        halves += (bits | (bits >> 15),)  # the high values' bits go between the low values'
+        rows = quads[4 * BAND + 2 * half : 4 * BAND + 2 * half + 2]
+        if len(rows[0]) == 2:
+            halves += (ptx.choose_bytes(_flags_on_top(rows[0]), _flags_on_top(rows[1]), 0x73),)
+        else:
+            bits = gl.to_tensor(0)
+            for i in gl.static_range(8):
+                bits += ptx.nonzero_bits(rows[i // 4][i % 4]) << (2 * i)
+            halves += (bits | (bits >> 15),)  # the high values' bits go between the low values'
     return ptx.pair_of(halves[0], halves[1])
+
+
+@gluon.jit
+def _flags_on_top(words: gl.tuple) -> gl.tensor:
+    """The top byte says which of eight bytes have any bit set. The product brings their flags together."""
+    flags = [(((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) & ~0x7F7F7F7F).to(gl.uint32) for word in words]
+    return (((flags[0] >> 4) + flags[1]) * 0x00204081).to(gl.int32)
 
 
 @gluon.jit
@@ -80,19 +91,20 @@ def _ranks(words: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
 
 @gluon.jit
 def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
+    BITS: gl.constexpr = 4 * len(quads[0])
     stage, lane, always = tile.stage, ptx.lane(), gl.to_tensor(True)
     words = _mask_word(quads, 0), _mask_word(quads, 1), _mask_word(quads, 2), _mask_word(quads, 3)
     ranks, count = _ranks(words)
-    units = units_for(count, 16 - cache.SIGN_PACKING)
-    start = ptx.fetch_and_add(
-        cache.counters + CURSOR, units, (lane == 0) & (units > 0)
-    )  # it answers during the scatter
+    units = units_for(count, BITS - cache.SIGN_PACKING)
+    # The answer comes during the scatter.
+    start = ptx.fetch_and_add(cache.counters + CURSOR, units, (lane == 0) & (units > 0))
 
     for band in gl.static_range(4):
         ptx.store_word(cache.mask + tile.number * 128 + band * 32 + lane, words[band], always)
-        at = stage + 2 * ranks[band]
+        at = stage + BITS // 8 * ranks[band]
         for bit in gl.static_range(32):
-            at = ptx.push(at, words[band], bit, quads[4 * band + bit // 8][bit % 8 // 2] >> (bit % 2 * 16))
+            value = quads[4 * band + bit // 8][bit % 8 * BITS // 32] >> (bit * BITS % 32)
+            at = ptx.push(at, words[band], bit, value, BITS)
     ptx.sync_warp()
 
     start = ptx.from_lane(gl.where(start + units <= cache.nbytes >> 4, start, MISS).to(gl.int32), 0)
@@ -101,12 +113,12 @@ def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
         ptx.count_one(cache.counters + MISSED, lane == 0)
     else:
         if cache.SIGN_PACKING:
-            for tail in range(lane, count - 8 * units, 32):
-                value = ptx.load_shared_value(stage + 16 * units + 2 * tail)
-                carriers = _carriers(stage, tail)
-                for bit in gl.static_range(15):
-                    carrier = carriers[bit] | ((value << (15 - bit)) & 0x8000)
-                    ptx.store_shared_value(stage + 30 * tail + 2 * bit, carrier)
+            for tail in range(lane, count - 128 // BITS * units, 32):
+                value = ptx.load_shared_value(stage + 16 * units + BITS // 8 * tail, BITS)
+                carriers = _carriers(stage, tail, BITS)
+                for bit in gl.static_range(BITS - 1):
+                    carrier = carriers[bit] | ((value << (BITS - 1 - bit)) & (1 << BITS - 1))
+                    ptx.store_shared_value(_carrier_at(stage, tail, bit, BITS), carrier, BITS)
             ptx.sync_warp()
         for unit in range(lane, units, 32):
             quad = ptx.load_shared_quad(stage + 16 * unit, always)
@@ -114,11 +126,16 @@ def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
 
 
 @gluon.jit
-def _carriers(stage: gl.tensor, tail: gl.tensor) -> gl.tuple:
-    """The 15 head values whose sign bits hold one value of the tail."""
+def _carrier_at(stage: gl.tensor, tail: gl.tensor, BIT: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
+    return stage + BITS // 8 * (BITS - 1) * tail + BITS // 8 * BIT
+
+
+@gluon.jit
+def _carriers(stage: gl.tensor, tail: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
+    """The head values whose sign bits hold one value of the tail."""
     carriers: gl.tuple = ()
-    for bit in gl.static_range(15):
-        carriers += (ptx.load_shared_value(stage + 30 * tail + 2 * bit),)
+    for bit in gl.static_range(BITS - 1):
+        carriers += (ptx.load_shared_value(_carrier_at(stage, tail, bit, BITS), BITS),)
     return carriers
 
 
@@ -130,44 +147,51 @@ def load_index(tile: Tile, cache: Cache) -> tuple[gl.tensor, gl.tuple]:
 
 
 @gluon.jit
-def prefetch_values(start: gl.tensor, words: gl.tuple, cache: Cache) -> None:
-    count = ptx.popcount(words[0]) + ptx.popcount(words[1]) + ptx.popcount(words[2]) + ptx.popcount(words[3])
-    nbytes = 16 * units_for(ptx.warp_sum(count), 15)  # no more than the tile has, with sign packing or without
-    for line in gl.static_range(2):
-        offset = (line * 32 + ptx.lane()) * 128
-        ptx.prefetch(cache.store + as_unsigned(start) * 16 + offset, (start != MISS) & (offset < nbytes))
+def prefetch_values(upper: Tile, lower: Tile, cache: Cache, BITS: gl.constexpr) -> None:
+    indices = load_index(upper, cache), load_index(lower, cache)
+    for half in gl.static_range(2):
+        start, words = indices[half]
+        count = ptx.popcount(words[0]) + ptx.popcount(words[1]) + ptx.popcount(words[2]) + ptx.popcount(words[3])
+        nbytes = 16 * units_for(ptx.warp_sum(count), BITS - 1)  # no more than the tile has, sign-packed or not
+        for line in gl.static_range(BITS // 8):
+            offset = (line * 32 + ptx.lane()) * 128
+            ptx.prefetch(cache.store + as_unsigned(start) * 16 + offset, (start != MISS) & (offset < nbytes))
 
 
 @gluon.jit
-def _stage_values(start: gl.tensor, words: gl.tuple, stage: gl.tensor, cache: Cache) -> gl.tuple:
+def stage_values(start: gl.tensor, words: gl.tuple, stage: gl.tensor, cache: Cache, BITS: gl.constexpr) -> gl.tuple:
     """Brings the tile's values to the stage, and returns the address of this lane's first in each band."""
     lane = ptx.lane()
     ranks, count = _ranks(words)
-    units = units_for(count, 16 - cache.SIGN_PACKING)
+    units = units_for(count, BITS - cache.SIGN_PACKING)
     for unit in range(lane, units, 32):
         ptx.start_copy(stage + 16 * unit, cache.store + (as_unsigned(start) + unit) * 16)
     ptx.finish_copies()
     ptx.sync_warp()
     if cache.SIGN_PACKING:
-        for tail in range(lane, count - 8 * units, 32):
-            carriers, value = _carriers(stage, tail), gl.to_tensor(0)
-            for bit in gl.static_range(15):
-                value |= (carriers[bit] & 0x8000) >> (15 - bit)
-            ptx.store_shared_value(stage + 16 * units + 2 * tail, value)
+        for tail in range(lane, count - 128 // BITS * units, 32):
+            carriers, value = _carriers(stage, tail, BITS), gl.to_tensor(0)
+            for bit in gl.static_range(BITS - 1):
+                value |= (carriers[bit] & (1 << BITS - 1)) >> (BITS - 1 - bit)
+            ptx.store_shared_value(stage + 16 * units + BITS // 8 * tail, value, BITS)
         ptx.sync_warp()
-    return [stage + 2 * rank for rank in ranks]
+    return [stage + BITS // 8 * rank for rank in ranks]
 
 
 @gluon.jit
-def _gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr) -> gl.tuple:
+def gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
     """This lane's four quads of one band, from staged values."""
     quads: gl.tuple = ()
     for row in gl.static_range(4):
         quad: gl.tuple = ()
         for column in gl.static_range(0, 8, 2):
-            at, low = ptx.pull(at, word, 8 * row + column)
-            at, high = ptx.pull(at, word, 8 * row + column + 1)
-            quad += (ptx.pair_of(low, high) & (0x7FFF7FFF if SIGN_PACKING else -1),)
+            at, low = ptx.pull(at, word, 8 * row + column, BITS)
+            at, high = ptx.pull(at, word, 8 * row + column + 1, BITS)
+            quad += (ptx.choose_bytes(low, high, 0x5410 if BITS == 16 else 0x40),)
+        if BITS == 8:
+            quad = ptx.pair_of(quad[0], quad[1]), ptx.pair_of(quad[2], quad[3])
+        if SIGN_PACKING:
+            quad = [values & (0x7FFF7FFF if BITS == 16 else 0x7F7F7F7F) for values in quad]
         quads += (quad,)
     return quads
 
@@ -266,10 +290,11 @@ def _inner_product(dz: ptx.Quad, r: ptx.Quad, bias: ptx.Quad, DTYPE: gl.constexp
 def unpack_and_differentiate(
     start: gl.tensor, words: gl.tuple, grads: gl.tuple, tile: Tile, cache: Cache, hidden: Hidden
 ) -> None:
+    BITS: gl.constexpr = 16 if hidden.activation is None else hidden.activation.dtype.element_ty.primitive_bitwidth
     totals = start_totals(tile, hidden)
-    firsts = _stage_values(start, words, tile.stage, cache)
+    firsts = stage_values(start, words, tile.stage, cache, BITS)
     for band in gl.static_range(4):
-        r = _gather_band(words[band], firsts[band], cache.SIGN_PACKING)
+        r = gather_band(words[band], firsts[band], cache.SIGN_PACKING, BITS)
         totals = differentiate(r, grads[4 * band : 4 * band + 4], totals, tile, hidden, band)
 
 
