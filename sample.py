@@ -22,7 +22,7 @@ def load_model(source: str) -> tuple[GPT, Settings]:
     weights, trained_with = checkpoints.read_weights(source, train_gpt.__file__)
     chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
     chosen |= checkpoints.model_sizes(weights)
-    chosen |= {"ffn_cache": "dense", "lean": False, "attention_cache": "keep", "compile": False}
+    chosen |= {"ffn_cache": "dense", "lean": False, "attention_cache": "keep", "fp8": False, "compile": False}
     settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
     model = GPT(settings, arena=None)
     checkpoints.load_weights(model, weights, source)

@@ -78,6 +78,7 @@ class Settings:
     sign_packing: bool = setting(False, "store BitSparse values in 15 bits")
     lean: bool = setting(True, "let kernels that keep less stand in for the pieces of the model that they compute")
     attention_cache: Literal["keep", "recompute"] = setting("keep", "keep q, k and v, or with lean recompute them")
+    fp8: bool = setting(False, "with lean, run the MLPs' and the head's matmuls in FP8; this changes the results")
     compile: bool = setting(True, "torch.compile the model, or with lean whatever no kernel stands in for")
     replay: bool = setting(True, "replay small passes as CUDA graphs")
     memory_cap_gb: float = setting(0.0, "GiB that PyTorch may take on each GPU; 0 for all", least=0)
@@ -100,8 +101,8 @@ class Settings:
             if (value := getattr(self, name)) % unit:
                 nearest = max(1, value // unit) * unit
                 raise Refusal(f"{name} {value} is not a multiple of {what}, {unit}; try --{name} {nearest}")
-        if self.attention_cache == "recompute" and not self.lean:
-            raise Refusal("attention_cache = recompute needs lean; pass --lean true")
+        if not self.lean and (self.fp8 or self.attention_cache == "recompute"):
+            raise Refusal(f"{'fp8' if self.fp8 else 'attention_cache = recompute'} needs lean; pass --lean true")
 
     def microbatch_rows(self, world_size: int) -> int:
         """The most rows, up to microbatch_seqs, that divide a rank's share: every pass then has one shape."""
@@ -246,7 +247,7 @@ def mlps_of(model: GPT) -> list[MLP]:
 def build_arena(model: GPT, settings: Settings) -> bitsparse.Arena | None:
     """For one microbatch, if the model uses BitSparse."""
     tokens = settings.microbatch_rows(ranks.count()) * settings.seq_len
-    dense_bytes = tokens * sum(len(mlp.fc.weight) for mlp in mlps_of(model)) * torch.bfloat16.itemsize
+    dense_bytes = tokens * sum(len(mlp.fc.weight) for mlp in mlps_of(model)) * (1 if settings.fp8 else 2)
     nbytes, device = int(settings.arena_density * dense_bytes), model.proj.weight.device
     return bitsparse.Arena(nbytes, device) if settings.ffn_cache == "bitsparse" else None
 
@@ -426,6 +427,7 @@ def warm_up(
     )
     forward_backward(model, *microbatch(fitted), sum_over_ranks=True)
     model.zero_grad()
+    measures.of_fp8(model)  # the first step reports only its own
     lines = report.size(model, settings, fitted, needed) + report.pieces(model, fitted, len(mlps_of(model)))
     return fitted, needed or memory.kept_for_backward(lambda: forward(model, *microbatch(fitted))), lines
 
@@ -471,7 +473,7 @@ def train(settings: Settings, device: torch.device) -> int:
                 with state.seeded():  # by step and rank, for dropout and the like
                     loss = batch_gradients(model, inputs, targets, fitted.microbatch_seqs, stop)
                 grad_norm = optimizing.gradient_norm(model)
-                total, stopped, usage = measures.of_step(loss, model.arena, kept_bytes, stop)  # the step's one wait
+                total, stopped, usage = measures.of_step(loss, model, kept_bytes, stop)  # the step's one wait
                 if stopped:
                     save()
                     break

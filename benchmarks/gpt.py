@@ -34,6 +34,7 @@ TrainerArm = Literal[
     "lean_bitsparse",
     "lean_bitsparse_signpacked",
     "lean_bitsparse_recompute",
+    "lean_bitsparse_fp8",
 ]
 # `original` is `dense` compiled whole, as the recipe has it. `lean_one_tensor` is another name for `lean_dense`.
 # `lean_bitsparse_portable` does without the Hopper kernels, and `lean_bitsparse_eager` is never replayed.
@@ -82,6 +83,7 @@ def switches(arm: str) -> dict[str, Any]:
     kept = {
         "sign_packing": arm.endswith("signpacked"),
         "attention_cache": "recompute" if "recompute" in arm else "keep",
+        "fp8": arm.endswith("fp8"),
     }
     return {"ffn_cache": cache, "lean": arm.startswith("lean_"), **kept}
 

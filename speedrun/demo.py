@@ -54,7 +54,7 @@ def config_name() -> str:
 
 
 def arms(base: train_gpt.Settings) -> dict[str, train_gpt.Settings]:
-    plain: dict[str, Any] = {"lean": False, "attention_cache": "keep"}
+    plain: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False}
     return {
         "dense": replace(base, ffn_cache="dense", **plain),
         "bitsparse": replace(base, ffn_cache="bitsparse", **plain),

@@ -43,7 +43,8 @@ def choices(settings: Any, world_size: int) -> Iterator[Choice]:
 def least_bytes(choice: Choice) -> int:
     """What the recipe's pass is sure to hold when it reaches the loss. A choice above the room is not worth a trial."""
     settings, tokens = choice.settings, choice.settings.microbatch_seqs * choice.settings.seq_len
-    hidden = {"dense": 4, "bitsparse": 4 * settings.arena_density + 1 / 4, "checkpoint": 0}[settings.ffn_cache]
+    dense = 2 if settings.fp8 else 4
+    hidden = {"dense": dense, "bitsparse": dense * settings.arena_density + 1 / 4, "checkpoint": 0}[settings.ffn_cache]
     widths = hidden + (2 if settings.lean and settings.attention_cache == "recompute" else 6)
     logits = (choice.head_chunk + 3 * settings.model_dim if settings.lean else tokens) * settings.vocab_size
     return int(2 * (tokens * settings.num_layers * widths * settings.model_dim + logits))

@@ -28,6 +28,7 @@ def check(settings: Any, local_ranks: int | None = None) -> None:
         for index in range(min(local_ranks, torch.cuda.device_count())):
             _refuse(needs.old_card(index) if uses_triton else None, plain)
             _refuse(needs.card_unknown_to_torch(index))
+            _refuse(needs.no_fp8(index) if settings.fp8 else None, ", or pass --fp8 false")
         _refuse(needs.no_triton() if uses_triton else None)
     elif settings.compile and not settings.lean:  # with lean, only an edit gives the compiler any work
         require_cpu_compiler()

@@ -76,10 +76,14 @@ def of_arena(arena: Arena | None) -> dict[str, float]:
     }
 
 
-def of_step(
-    loss: Tensor, arena: Arena | None, kept_bytes: int, stop: Callable[[], int]
-) -> tuple[float, int, dict[str, float]]:
-    """The loss summed over ranks, any rank's request to stop, and each memory figure of the rank where it is worst.
+def of_fp8(model: Any) -> dict[str, float]:
+    """Since the last call. This waits for the device."""
+    fp8 = model.runner.options.fp8
+    return {} if fp8 is None else {"fp8_saturated": fp8.take_saturated()}
+
+
+def of_step(loss: Tensor, model: Any, kept_bytes: int, stop: Callable[[], int]) -> tuple[float, int, dict[str, float]]:
+    """The loss summed over ranks, any rank's request to stop, and each other figure of the rank where it is worst.
 
     A CPU has no peak to ask for, so there it is kept_bytes and the arena. The arena's use is the last microbatch's.
     """
@@ -87,8 +91,8 @@ def of_step(
         peak = torch.cuda.max_memory_allocated(loss.device) + replay.idle_bytes()
         torch.cuda.reset_peak_memory_stats(loss.device)
     else:
-        peak = kept_bytes + (0 if arena is None else arena.nbytes)
-    mine = {"peak_mib": peak / MIB, **of_arena(arena)}
+        peak = kept_bytes + (0 if model.arena is None else model.arena.nbytes)
+    mine = {"peak_mib": peak / MIB, **of_arena(model.arena), **of_fp8(model)}
     everyone = ranks.gather([loss.item(), stop(), *mine.values()], loss.device)
     stopped, *worst = everyone[:, 1:].amax(0).tolist()
     return everyone[:, 0].sum().item(), int(stopped), dict(zip(mine, worst, strict=True))

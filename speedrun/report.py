@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from bitsparse.backends import kernel_path
+from speedrun.lean.fp8.steps import has_kernels
 from speedrun.lean.options import HEAD_CHUNK
 from speedrun.memory import GIB
 
@@ -50,4 +51,15 @@ def pieces(model: Any, settings: Any, mlps: int) -> list[str]:
             f"warning: ffn_cache = {settings.ffn_cache} applies to {cached} of {mlps} MLPs. The others are not a "
             "linear layer, ReLU or its square, and a linear layer, so they run as written and keep dense tensors."
         )
-    return lines
+    return lines + (_fp8(model, mlps) if settings.fp8 else [])
+
+
+def _fp8(model: Any, mlps: int) -> list[str]:
+    ran, device = model.runner.pieces, next(model.parameters()).device
+    left_out = sorted(model.runner.options.fp8.left_out)
+    left_out += ["an MLP that runs as written"] * (ran["MLP"] + ran["part of an MLP"] < mlps)
+    left_out += ["a head that runs as written"] * (not ran["head"])
+    lines = ["fp8: the MLPs' and the head's matmuls run in FP8, except in validation"]
+    if device.type == "cuda" and not has_kernels(device):
+        lines.append("warning: FP8 has kernels only on Hopper GPUs. Here it runs as plain PyTorch, and saves no time.")
+    return lines + [f"warning: fp8 does not apply to {piece}" for piece in left_out]

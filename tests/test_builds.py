@@ -7,11 +7,14 @@ import torch
 from offline_build import building_for
 
 from bitsparse.format import Tiles, new_index, new_store
+from bitsparse.fp8 import E4M3, E5M2, Scaled
 from bitsparse.hidden import Hidden, RowScaled, Up
 from bitsparse.kernels import fp8, portable
 from bitsparse.kernels.hopper import fused
 from bitsparse.kernels.hopper import tiles as hopper_tiles
 from speedrun.lean import kernels as lean
+from speedrun.lean.fp8 import kernels as lean_fp8
+from speedrun.lean.fp8.reference import Activation
 from speedrun.lean.kernels import hopper, hopper_head
 from speedrun.lean.reference import Heads, Layers
 
@@ -58,6 +61,26 @@ def test_portable_kernels(capability):
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
 
 
+def test_fp8_kernels():
+    x, h, one, scales = UP.x.to(E4M3), Z.to(E4M3), torch.ones(()), torch.empty(128)
+    up, down = Up(x, UP.weight.to(E4M3), UP.bias.half()), empty(768, 3072).to(E4M3)
+    activation = Activation(up, scales, squared=True)
+    with building_for(90) as built:
+        hopper_tiles.pack(h, TILES)
+        hopper_tiles.unpack(h, TILES)
+        lean_fp8.quantize(UP.x, one, E5M2, ("plain", "shuffled"), scales)
+        lean_fp8.activate(activation, TILES, torch.zeros((), dtype=torch.int64))
+        lean_fp8.recompute_misses(activation, TILES)
+        lean_fp8.add_to_stream(h, down, scales, UP.bias, UP.x)
+        lean_fp8.differentiate(x.to(E5M2), up.weight, activation, h, TILES, h.view(E5M2))
+        lean_fp8.differentiate(x.to(E5M2), up.weight, activation._replace(squared=False), h, None, h.view(E5M2))
+        lean_fp8.through_norm(h.to(E5M2), down, scales, UP.x, scales, UP.x)
+        lean_fp8.left_factor(up._replace(bias=UP.bias), scales, torch.zeros(128, dtype=torch.int64), 15.0)
+        lean_fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
+    assert len(built) == 12
+    assert_matmuls_fit(built, 8)
+
+
 def test_hopper_kernels():
     scales = torch.empty(128)
     scaled = HIDDEN._replace(scaled=RowScaled(scales, scales, UP.bias, torch.empty(48, 128)))
@@ -72,8 +95,13 @@ def test_hopper_kernels():
         hopper.through_norm(Z, UP.weight, UP.x, scales, UP.x)
         hopper.rotated_qkv(QKV, scales, HEADS, empty(3, 128, 768), torch.empty(12, 128))
         hopper_head.factorize(*UP, torch.zeros(128, dtype=torch.int64), 15.0)
+    assert len(built) == 16
+    assert_matmuls_fit(built, 9)
+
+
+def assert_matmuls_fit(built, count):
     matmuls = [kernel for kernel in built if kernel.name == "matmul_kernel"]
-    assert (len(built), len(matmuls)) == (15, 9)
+    assert len(matmuls) == count
     for kernel in matmuls:
         assert kernel.metadata.shared <= SHARED_BYTES[90]
         # The matmul must leave its halves where the epilogue looks for them: after three slots of 32 KiB.

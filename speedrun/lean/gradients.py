@@ -45,13 +45,18 @@ def addable(parameter: Tensor) -> Tensor | None:
 
 def of_layers(layers: Layers, dz: Tensor, x: Tensor, d_bias: Tensor) -> tuple[Tensor | None, ...]:
     """What to return to autograd for `layers.flat`, given the matmul's input and the gradient of its output."""
-    run, present = backend(x), [parameter for parameter in layers.flat if parameter is not None]
     d_folded = x.new_empty(dz.size(1), x.size(1), dtype=torch.float32)
-    run.add_product(d_folded, dz.T, x, fresh=True)
+    backend(x).add_product(d_folded, dz.T, x, fresh=True)
+    return of_product(layers, d_folded, d_bias)
+
+
+def of_product(layers: Layers, d_folded: Tensor, d_bias: Tensor) -> tuple[Tensor | None, ...]:
+    """The same, given the gradient of the folded weight."""
+    run, present = backend(d_folded), [parameter for parameter in layers.flat if parameter is not None]
     totals = [addable(parameter) for parameter in present]
     if fresh := any(total is None for total in totals):
-        makers = [x.new_empty if parameter.ndim == 2 else x.new_zeros for parameter in present]
-        totals = [make(parameter.shape, dtype=torch.float32) for make, parameter in zip(makers, present, strict=True)]
+        makers = [d_folded.new_empty if parameter.ndim == 2 else d_folded.new_zeros for parameter in present]
+        totals = [make(parameter.shape) for make, parameter in zip(makers, present, strict=True)]
     each = iter(totals)
     grads = Layers.of(*[None if parameter is None else next(each) for parameter in layers.flat])
     run.unfold(d_folded, d_bias, layers, grads, fresh)

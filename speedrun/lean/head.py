@@ -4,7 +4,7 @@ Each chunk's gradients are taken in forward, while its logits exist. Nothing is 
 scales the results.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from bitsparse.ops import plain_context
 
 from . import gradients
 from .backend import backend
+from .fp8 import head as fp8_head
+from .fp8.steps import suits
 from .options import Options
 from .reference import IGNORED, Layers, cap, columns_of
 
@@ -42,16 +44,25 @@ def _from_logits(
     return torch.cat(hits)[:, 0].float(), torch.cat(totals), d_bias.new_ones(len(x)), d_weight, d_bias
 
 
+class _Form(NamedTuple):
+    eps: float
+    softcap: float
+    chunk: int
+    training: bool
+    fp8: bool
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, targets: Tensor, eps: float, softcap: float, size: int, training: bool, stream: Tensor, *flat: Any
-    ) -> Tensor:
+    def forward(ctx: Any, form: _Form, targets: Tensor, stream: Tensor, *flat: Any) -> Tensor:
+        eps, softcap, size, training, fp8 = form
         run, x, layers = backend(stream), gradients.rows_of(stream), Layers.of(*flat)
         normed, chunks = run.normalize(x, layers.gains, eps), [slice(at, at + size) for at in range(0, len(x), size)]
         weight, bias = run.fold(layers._replace(gains=None), x.dtype)
+        if fp8:
+            hits, totals, *grads = fp8_head.differentiate(normed, weight, bias, targets, softcap, chunks)
         # Of 16-bit types, only bf16 has the range for a gradient that is not yet divided by the softmax's total.
-        if training and x.dtype == torch.bfloat16 and fused_backend(x[chunks[0]], weight):
+        elif training and x.dtype == torch.bfloat16 and fused_backend(x[chunks[0]], weight):
             from .kernels import hopper_head
 
             hits, totals, *grads = hopper_head.differentiate(normed, weight, bias, targets, softcap, chunks)
@@ -72,7 +83,7 @@ class _Loss(torch.autograd.Function):
                 if (total := None if parameter is None else gradients.addable(parameter)) is not None:
                     total.addcmul_(grad, d_loss)
                 results.append(None if parameter is None or total is not None else grad * d_loss)
-            return None, None, None, None, None, *results
+            return None, None, *results
 
 
 def loss(
@@ -81,5 +92,8 @@ def loss(
     """The summed cross-entropy of the soft-capped logits."""
     training, flat = torch.is_grad_enabled(), [parameters.get(name) for name in ("gains", "weight", "bias")]
     size = options.head_chunk if training else min(options.head_chunk, _VALIDATION_CHUNK)
+    fp8 = training and options.fp8 is not None and suits(x, parameters["weight"]) and softcap <= fp8_head.MAX_SOFTCAP
+    if training and options.fp8 is not None and not fp8:
+        options.fp8.left_out.add("a head that lacks bf16, sizes that 64 divides, or a soft cap of at most 15")
     with plain_context(x):
-        return (_Loss.apply(aligned(targets.flatten()), eps, float(softcap), size, training, x, *flat),)
+        return (_Loss.apply(_Form(eps, float(softcap), size, training, fp8), aligned(targets.flatten()), x, *flat),)

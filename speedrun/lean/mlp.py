@@ -18,6 +18,8 @@ from bitsparse.hidden import Hidden, RowScaled, Up
 
 from . import gradients
 from .backend import backend
+from .fp8 import mlp as fp8_mlp
+from .fp8.steps import suits
 from .gradients import rows_of, shaped
 from .options import Options
 from .reference import Layers
@@ -110,10 +112,14 @@ def mlp(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and its `sum_squares` if it was added to a stream."""
     flat = [parameters.get(name) for name in ("gains", "w_up", "b_up", "w_down", "b_down")]
-    form = _Form(
-        options.ffn_cache if torch.is_grad_enabled() else None, options.sign_packing, squared, eps, stream is x
-    )
+    cache = options.ffn_cache if torch.is_grad_enabled() else None
     with ops.plain_context(x):
+        if options.fp8 is not None and cache is not None:
+            if eps is not None and stream is x and suits(x, parameters["w_up"]):
+                fp8_form = fp8_mlp.Form(cache, options.sign_packing, squared, eps, options.fp8.counter(x.device))
+                return fp8_mlp.MLP.apply(fp8_form, handle_of(options), squares, x, *flat)
+            options.fp8.left_out.add("an MLP that lacks its norm, its addition, bf16, or widths that 64 divides")
+        form = _Form(cache, options.sign_packing, squared, eps, stream is x)
         return _MLP.apply(form, handle_of(options), squares, x, None if stream is x else stream, *flat)
 
 

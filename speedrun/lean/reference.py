@@ -114,11 +114,16 @@ def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tu
     return total, sum_squares(total)
 
 
+def along(products: Tensor, scales: Tensor, width: int) -> Tensor:
+    """How much of x leaves each row's gradient. Like the inverse scales, it is padded to a multiple of four."""
+    return F.pad(scales * products.sum(0) / width, (0, -len(scales) % 4))
+
+
 def through_norm(
     u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """dx, and its column sums in parts. `products` is ⟨u, z − b⟩ in parts."""
-    dx = (u @ weight).float() - x * (scales * products.sum(0) / x.size(1))[:, None]
+    dx = (u @ weight).float() - x * along(products, scales, x.size(1))[: len(x), None]
     if d_stream is not None:
         dx += d_stream
     return dx.type_as(x), dx.sum(0, keepdim=True)

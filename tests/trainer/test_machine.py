@@ -76,6 +76,12 @@ def test_both_commands_name_the_lack_and_its_cure_first(node, hub, refusal, tmp_
     assert exit.value.code == line and not hub.downloads and not (tmp_path / "runs").exists()
 
 
+def test_fp8_on_a_card_without_it(node, refusal):
+    node(card=(8, 6))
+    assert "FP8 needs NVIDIA's 8.9; use an H100 or a newer card, or pass --fp8 false" in refusal("--fp8", "true")
+    assert "fp8 needs lean" in refusal("--fp8", "true", "--lean", "false")
+
+
 def test_missing_python_headers(node, refusal, tmp_path, monkeypatch):
     node(gcc="exit 1")
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
@@ -86,7 +92,7 @@ def test_missing_python_headers(node, refusal, tmp_path, monkeypatch):
     ("kind", "changes"),
     [
         ({}, {}),
-        ({"card": (8, 9)}, {}),
+        ({"card": (8, 9)}, {"fp8": True}),
         ({"card": (7, 5), "gcc": None}, {"ffn_cache": "dense", "lean": False, "compile": False}),
         ({"usable": False, "CUDA_VISIBLE_DEVICES": ""}, {"compile": False}),
         ({"usable": False, "CUDA_VISIBLE_DEVICES": "-1"}, {"compile": False}),

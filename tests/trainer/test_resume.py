@@ -91,6 +91,20 @@ def test_resuming_at_a_shards_end_and_after_the_last_step(unbroken, tmp_path, st
     assert_identical(settings, unbroken)
 
 
+def test_a_run_goes_on_in_fp8_and_back_and_resumes_exactly_there(unbroken, tmp_path, capsys):
+    first, second, third = (tmp_path / name for name in "abc")
+    in_fp8 = cut_at(4, unbroken, first, lean=True, fp8=True, keep_checkpoints=9)
+    toy.train_here(in_fp8)
+    assert "changed: fp8 from False to True" in capsys.readouterr().out
+    assert [row.get("fp8_saturated") for row in toy.rows(in_fp8) if "train_loss" in row] == [None] * 4 + [0] * 6
+    toy.train_here(again := cut_at(6, in_fp8, second, lean=True, fp8=True))
+    assert_identical(again, in_fp8)
+    toy.train_here(back := cut_at(6, in_fp8, third))
+    for settings in in_fp8, back:
+        assert_close(settings, unbroken)
+        assert toy.losses(settings) != toy.losses(unbroken)
+
+
 def test_rows_without_a_checkpoint_are_never_erased(unbroken, tmp_path, refusal):
     settings, run = cut_at(0, unbroken, tmp_path), tmp_path / "run"
     rows = (run / "metrics.jsonl").read_bytes()

@@ -6,7 +6,7 @@ that of the gains. Launch settings are fixed, from measurements on an H100.
 
 from .head import add_product, differentiate_logits, logits_and_totals
 from .mlp import activate, differentiate
-from .norm import add_to_stream, normalize, normalize_backward, row_scales, sum_squares, through_norm
+from .norm import add_to_stream, along, normalize, normalize_backward, row_scales, sum_squares, through_norm
 from .rotary import rotate_backward, rotated_qkv
 from .weights import fold, unfold
 
@@ -14,6 +14,7 @@ __all__ = [
     "activate",
     "add_product",
     "add_to_stream",
+    "along",
     "differentiate",
     "differentiate_logits",
     "fold",

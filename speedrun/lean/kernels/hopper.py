@@ -55,9 +55,12 @@ def _sum_of_squares(values: gl.tuple) -> gl.tensor:
     return total
 
 
-def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+def add_to_stream(
+    x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     total, squares = torch.empty_like(stream), x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
-    matmul(x, weight, Epilogue(_add, _Addition(stream, total, squares), _prefetch_stream), b_by_rows=True, bias=bias)
+    epilogue = Epilogue(_add, _Addition(stream, total, squares), _prefetch_stream)
+    matmul(x, weight, epilogue, b_by_rows=True, row_scales=scales, bias=bias, dtype=stream.dtype)
     return total, squares
 
 
@@ -91,9 +94,13 @@ def _through_norm(tile: Tile, operands: _NormGradient) -> None:
     tiles.store_column_sums(operands.dx_sums, sums, tile)
 
 
-def through_norm(u: Tensor, weight: Tensor, x: Tensor, along: Tensor, d_stream: Tensor | None) -> tuple[Tensor, Tensor]:
+def through_norm(
+    u: Tensor, weight: Tensor, x: Tensor, along: Tensor, d_stream: Tensor | None, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """An FP8 weight comes transposed."""
     dx, dx_sums = torch.empty_like(x), along.new_empty(tile_grid(*x.shape)[0], x.size(1))
-    matmul(u, weight, Epilogue(_through_norm, _NormGradient(x, along, d_stream, dx, dx_sums)), b_by_rows=False)
+    epilogue = Epilogue(_through_norm, _NormGradient(x, along, d_stream, dx, dx_sums))
+    matmul(u, weight, epilogue, b_by_rows=weight.itemsize == 1, row_scales=scales, dtype=x.dtype)
     return dx, dx_sums
 
 

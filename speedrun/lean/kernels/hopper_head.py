@@ -20,6 +20,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from bitsparse.format import aligned
+from bitsparse.hidden import Up
 from bitsparse.matmul import Epilogue, matmul, ptx, tiles
 from bitsparse.matmul.tiles import Tile
 
@@ -29,25 +30,34 @@ from .norm import load_wide
 
 _IGNORED = tl.constexpr(reference.IGNORED)
 _EXTRA_INPUTS = 8  # two for the bias, and zeros that keep rows a multiple of 16 bytes
+_SUMMED_TOKENS = tl.constexpr(32)
+
+
+class Outputs(NamedTuple):
+    out: Tensor  # the left factor if there are targets, or else the logits
+    transposed: Tensor | None = None  # in FP8, where both are e5m2 and the left factor includes c³
+    hits: Tensor | None = None  # each token's logit for its target
 
 
 class _Softmax(NamedTuple):
-    out: Tensor  # the left factor if there are targets, or else the logits
+    out: Tensor
+    transposed: Tensor | None
+    hits: Tensor | None
     totals: Tensor  # in parts
     targets: Tensor | None
-    hits: Tensor | None  # each token's logit for its target
     SOFTCAP: gl.constexpr
 
 
 @gluon.jit
 def _softmax(tile: Tile, operands: _Softmax) -> None:
-    DTYPE: gl.constexpr = operands.out.dtype.element_ty
+    DTYPE: gl.constexpr = operands.out.dtype.element_ty if operands.transposed is None else gl.bfloat16
+    CUBE: gl.constexpr = operands.SOFTCAP * operands.SOFTCAP * operands.SOFTCAP
     top, own_rows = tile.row & -64, (ptx.lane(), ptx.lane() + 32)
     if operands.targets is not None:
         # Each lane also looks for the targets of two rows. Those loads are answered while it works on its quads.
         wanted = [gl.load(operands.targets + gl.minimum(top + own, tile.rows - 1)) for own in own_rows]
 
-    quads = tiles.staged(tile)
+    quads, results = tiles.staged(tile), ()
     for band in gl.static_range(4):
         totals: gl.tuple = ()
         for q in gl.static_range(4 * band, 4 * band + 4):
@@ -55,13 +65,18 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
             for j in gl.static_range(8):
                 e, root = capped_exp(logits[j], operands.SOFTCAP)
                 total += e
-                left += (e * (root * root * root),)
-            tiles.store_quad(
-                operands.out, tile, quads[q] if operands.targets is None else ptx.narrow_quad(left, DTYPE), q
-            )
+                cube = root * root * root
+                left += (e * (cube if operands.transposed is None else cube * CUBE),)
+            if operands.transposed is not None:
+                results += (ptx.narrow_to_fp8(left, "e5m2"),)
+            else:
+                results += (quads[q] if operands.targets is None else ptx.narrow_quad(left, DTYPE),)
+            tiles.store_quad(operands.out, tile, results[q], q)
             totals += (total,)
         tiles.store_row_sums(operands.totals, totals, tile, band)
 
+    if operands.transposed is not None:
+        tiles.store_transposed(operands.transposed, tile, results)
     if operands.targets is not None:
         for i in gl.static_range(2):
             target, token = gl.maximum(wanted[i].to(gl.int32), 0), top + own_rows[i]
@@ -69,16 +84,32 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
             ptx.store_word(operands.hits + token, z, (target >> 6 == tile.column >> 6) & (token < tile.rows))
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor, softcap: float, *looked_for: Tensor) -> tuple[Tensor, Tensor]:
-    out, totals = x.new_empty(len(x), len(weight)), x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
-    targets, hits = looked_for or (None, None)
-    epilogue = Epilogue(_softmax, _Softmax(out, totals, targets, hits, gl.constexpr(softcap)))
-    matmul(aligned(x), weight, epilogue, b_by_rows=True, bias=bias)
-    return out, totals.sum(0)
+@triton.jit
+def sum_parts_kernel(parts: tl.tensor, sums: tl.tensor, tokens: tl.tensor, PARTS: tl.constexpr) -> None:
+    token, total = tl.program_id(0) * _SUMMED_TOKENS + tl.arange(0, _SUMMED_TOKENS), 0.0
+    for first in tl.static_range(0, PARTS, 128):
+        part = first + tl.arange(0, 128)[:, None].to(tl.int64)
+        total += load_wide(parts + part * tokens + token, (part < PARTS) & (token < tokens))
+    tl.store(sums + token, tl.sum(total, 0), mask=token < tokens)
+
+
+def multiply(
+    up: Up, softcap: float, outputs: Outputs, targets: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """Fills the outputs, and returns each softmax's total."""
+    x, weight, bias = up
+    assert bias is not None
+    totals = x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
+    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, gl.constexpr(softcap)))
+    matmul(aligned(x), weight, epilogue, b_by_rows=True, row_scales=scales, bias=bias, dtype=bias.dtype)
+    sums = totals.new_empty(len(x))
+    sum_parts_kernel[(-(-len(x) // _SUMMED_TOKENS.value),)](totals, sums, len(x), len(totals))
+    return sums
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
-    return _multiply(x, weight, bias, softcap)
+    logits = x.new_empty(len(x), len(weight))
+    return logits, multiply(Up(x, weight, bias), softcap, Outputs(logits))
 
 
 @triton.jit
@@ -114,7 +145,8 @@ def factorize(
     (tokens, width), inputs = x.shape, x.size(1) + _EXTRA_INPUTS
     at_target, folded = x.new_empty(tokens, 1), x.new_empty(tokens, inputs)
     hits, right = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
-    left, totals = _multiply(x, weight, bias, softcap, targets, hits)
+    left = x.new_empty(tokens, len(weight))
+    totals = multiply(Up(x, weight, bias), softcap, Outputs(left, hits=hits), targets)
     sizes = width, inputs, triton.next_power_of_2(inputs)
     right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *sizes, softcap)
     left.scatter_(1, reference.columns_of(targets), at_target)  # which also refuses a target outside the vocabulary

@@ -171,16 +171,20 @@ def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tu
     return total, sum_squares(total, stream)
 
 
+def along(products: Tensor, scales: Tensor, width: int) -> Tensor:
+    parts, rows = products.shape
+    result = products.new_empty((rows + 3) & -4)
+    along_kernel[(-(-rows // _TOKENS.value),)](products, scales, result, rows, parts, width)
+    return result
+
+
 def through_norm(
     u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if fused_backend(u, weight):
         from . import hopper
 
-        parts, rows = products.shape
-        along = products.new_empty((rows + 3) & -4)
-        along_kernel[(-(-rows // _TOKENS.value),)](products, scales, along, rows, parts, x.size(1))
-        return hopper.through_norm(u, weight, x, along, d_stream)
+        return hopper.through_norm(u, weight, x, along(products, scales, x.size(1)), d_stream)
     # A pass that has whole rows finds the inner product for itself.
     return normalize_backward(x, None, eps, u @ weight, d_stream, scaled=True)[:2]
 
