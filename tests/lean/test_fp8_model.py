@@ -20,7 +20,7 @@ def assert_near(ours, truth, limit=0.2):
     """e5m2 rounds by 5% and e4m3 by 3%, several times over. That is noise, and must not scale a gradient."""
     for name, want in truth.items():
         assert error(ours[name], want) < limit, name
-        assert (ours[name].float() * want).sum() / want.square().sum() == pytest.approx(1, abs=limit / 5), name
+        assert abs((ours[name].float() * want).sum() / want.square().sum() - 1) < limit / 5, name
 
 
 def test_gradients_are_the_recipes_to_the_precision_of_fp8(device):
