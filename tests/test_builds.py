@@ -14,7 +14,7 @@ from bitsparse.kernels.hopper import fused
 from bitsparse.kernels.hopper import tiles as hopper_tiles
 from speedrun.lean import kernels as lean
 from speedrun.lean.fp8 import kernels as lean_fp8
-from speedrun.lean.fp8.reference import Activation
+from speedrun.lean.fp8.reference import Activation, Targets
 from speedrun.lean.kernels import hopper, hopper_head
 from speedrun.lean.reference import Heads, Layers
 
@@ -77,7 +77,8 @@ def test_fp8_kernels():
         lean_fp8.through_norm(h.to(E5M2), down, scales, UP.x, scales, UP.x)
         lean_fp8.left_factor(up._replace(bias=UP.bias), scales, torch.zeros(128, dtype=torch.int64), 15.0)
         lean_fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
-    assert len(built) == 12
+        lean_fp8.add_targets(UP.x, UP.x, UP.weight, torch.empty(3072, 832), Targets(scales.long(), scales, scales))
+    assert len(built) == 13
     assert_matmuls_fit(built, 8)
 
 

@@ -14,7 +14,7 @@ from bitsparse.fp8 import E4M3, E5M2, Scaled, matmul, scale_for
 from bitsparse.hidden import Up
 
 from ..reference import IGNORED, cap, columns_of
-from .reference import shuffled, slope
+from .reference import Targets, shuffled, slope
 from .steps import largest_norm, steps_for
 
 MAX_SOFTCAP = 15
@@ -43,13 +43,14 @@ def differentiate(
         left.view(torch.uint8).scatter_(1, wanted[:, None], 0)  # which also refuses a target outside the vocabulary
         left_t.view(torch.uint8).view(-1).scatter_(0, places[: len(inputs)].add(wanted, alpha=left_t.size(1)), 0)
         right = counted[chunk] / totals
-        at_target = ((cap(hits, softcap).exp() - totals) * slope(hits, softcap))[:, None]
+        at_target = (cap(hits, softcap).exp() - totals) * slope(hits, softcap)
         found.append((hits, totals, right))
 
         # Totals differ by many powers of ten, so their inverses need the range of e5m2.
         (folded,) = steps.quantize(inputs, scale_for(right.amax() * longest, E5M2), E5M2, ("shuffled",), right)
         steps.add_product(sums, left_t, folded)
-        sums.index_add_(0, wanted, inputs * (at_target * right[:, None]))
-        torch.addcmul(matmul(Scaled(left, one), w8_t.T, x.dtype), weight[wanted], at_target, out=x[chunk])
+        steps.add_targets(
+            x[chunk], matmul(Scaled(left, one), w8_t.T, x.dtype), weight, sums, Targets(wanted, at_target, right)
+        )
         del left, left_t  # before the next chunk's are made
     return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width]

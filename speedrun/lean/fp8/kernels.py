@@ -1,4 +1,4 @@
-"""The functions of `reference` on Hopper. All but `quantize` are epilogues of the library's matmul."""
+"""The functions of `reference` on Hopper. Most are epilogues of the library's matmul."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from bitsparse.matmul.tiles import Tile
 
 from ..kernels import hopper, hopper_head
 from ..kernels.norm import load_wide
-from .reference import Activation, HiddenGradient, Layout, gradient_unit, span
+from .reference import Activation, HiddenGradient, Layout, Targets, gradient_unit, span
 
 _HALF = gl.constexpr(gl.float16)
 _COLUMNS = tl.constexpr(64)
@@ -246,3 +246,31 @@ def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tupl
 def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:
     scales = b.scale.expand(len(a)).contiguous()
     matmul(a, b.data, Epilogue(_accumulate, _Sum(total)), b_by_rows=True, row_scales=scales, dtype=torch.bfloat16)
+
+
+@triton.jit
+def targets_kernel(
+    x: tl.tensor,
+    dx: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    targets: Targets,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    target, left = tl.load(targets.columns + token), tl.load(targets.left + token)
+    at, inside, factor = token * WIDTH + column, column < WIDTH, left * tl.load(targets.right + token)
+    tl.atomic_add(total + target * STRIDE + column, load_wide(x + at, inside) * factor, mask=inside, sem="relaxed")
+    tl.atomic_add(total + target * STRIDE + WIDTH, factor, sem="relaxed")
+    tl.debug_barrier()  # another thread may store what this one loaded
+    tl.store(
+        x + at, load_wide(dx + at, inside) + load_wide(weight + target * WIDTH + column, inside) * left, mask=inside
+    )
+
+
+def add_targets(x: Tensor, dx: Tensor, weight: Tensor, total: Tensor, targets: Targets) -> None:
+    targets_kernel[(len(x),)](
+        x, dx, weight, total, targets, x.size(1), total.size(1), triton.next_power_of_2(x.size(1))
+    )

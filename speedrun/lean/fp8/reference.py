@@ -41,6 +41,14 @@ class HiddenGradient(NamedTuple):
     products: Tensor  # of each row of dz and z - bias, over `span`, in parts
 
 
+class Targets(NamedTuple):
+    """One entry for each token."""
+
+    columns: Tensor
+    left: Tensor  # factor of the target's logit
+    right: Tensor
+
+
 def ceiling(squared: bool) -> float:
     """The z whose activation is the largest value."""
     return LARGEST**0.5 if squared else LARGEST
@@ -125,6 +133,13 @@ def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tupl
 def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:
     """total += a @ b.T, both in e5m2. cuBLAS has no such matmul."""
     total += (a.bfloat16() @ b.data.bfloat16().T).float() * b.scale
+
+
+def add_targets(x: Tensor, dx: Tensor, weight: Tensor, total: Tensor, targets: Targets) -> None:
+    """Adds the targets' terms to the gradient of the weight, which the bias's follows, and to dx, which replaces x."""
+    inputs = F.pad(x, (0, 1), value=1) * (targets.left * targets.right)[:, None]
+    total[:, : inputs.size(1)].index_add_(0, targets.columns, inputs)
+    torch.addcmul(dx, weight[targets.columns], targets.left[:, None], out=x)
 
 
 def slope(z: Tensor, softcap: float) -> Tensor:
