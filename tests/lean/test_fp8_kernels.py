@@ -38,9 +38,10 @@ def assert_transposed(transposed, plain):
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_rounding(dtype):
     x, factors = torch.randn(TOKENS, WIDTH).bfloat16() * 50, 2.0 ** torch.randint(-14, 12, (TOKENS,))
-    for layouts in ("plain", "shuffled"), ("transposed",):
-        for ours, theirs in both("quantize", x, torch.tensor(0.5), dtype, layouts, factors):
-            assert torch.equal(ours.data.float(), theirs.data.float())
+    for layouts in ("plain",), ("shuffled",), ("plain", "shuffled"), ("plain", "transposed"):
+        for own_factors in factors, None:
+            for ours, theirs in both("quantize", x, torch.tensor(0.5), dtype, layouts, own_factors):
+                assert torch.equal(ours.data.float(), theirs.data.float())
 
 
 @pytest.mark.parametrize("sign_packing", [False, True])

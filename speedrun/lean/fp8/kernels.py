@@ -27,38 +27,55 @@ _COLUMNS = tl.constexpr(64)
 # --------------------------------------------------------------------------------------------------- rounding to FP8
 
 
+@triton.jit
+def _quantize_block(
+    x: tl.tensor,
+    scale: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    block: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    top, left = block // (WIDTH // _COLUMNS) * 128, block % (WIDTH // _COLUMNS) * _COLUMNS
+    place, column = tl.arange(0, 128)[:, None], left + tl.arange(0, _COLUMNS)[None, :]
+    row = (top + (place & ~60 | (place & 12) << 2 | (place & 48) >> 2 if LAYOUT == "shuffled" else place)).to(tl.int64)
+    factor = (1.0 if factors is None else load_wide(factors + row, row < rows)) / tl.load(scale)
+    values = (load_wide(x + row * WIDTH + column, row < rows) * factor).to(out.dtype.element_ty)  # the cast saturates
+    if LAYOUT == "plain":
+        tl.store(out + row * WIDTH + column, values, mask=row < rows)
+    else:
+        padded = (rows + 63) // 64 * 64
+        tl.store(out + column * padded + (top + place), values, mask=top + place < padded)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def quantize_kernel(
     x: tl.tensor,
     scale: tl.tensor,
     factors: tl.tensor,
-    plain: tl.tensor,
-    transposed: tl.tensor,
+    outputs: tl.tuple,
     rows: tl.int64,
     WIDTH: tl.constexpr,
-    SHUFFLED: tl.constexpr,
+    FIRST: tl.constexpr,
+    LAST: tl.constexpr,
 ) -> None:
-    top, left = tl.program_id(0) // (WIDTH // _COLUMNS) * 128, tl.program_id(0) % (WIDTH // _COLUMNS) * _COLUMNS
-    place, column = tl.arange(0, 128), left + tl.arange(0, _COLUMNS)[None, :]
-    row = (top + (place & ~60 | (place & 12) << 2 | (place & 48) >> 2 if SHUFFLED else place))[:, None].to(tl.int64)
-    factor = (1.0 if factors is None else load_wide(factors + row, row < rows)) / tl.load(scale)
-    values = load_wide(x + row * WIDTH + column, row < rows) * factor
-    values = values.to((transposed if plain is None else plain).dtype.element_ty)  # the cast saturates
-    if plain is not None:
-        tl.store(plain + row * WIDTH + column, values, mask=row < rows)
-    if transposed is not None:
-        padded, token = (rows + 63) // 64 * 64, top + place[:, None]
-        tl.store(transposed + column * padded + token, values, mask=token < padded)
+    """Each layout has programs of its own. With both in one, Triton 3.8's code gets a byte in four wrong."""
+    block = tl.program_id(0) // len(outputs)
+    if tl.program_id(0) % len(outputs) == 0:
+        _quantize_block(x, scale, factors, outputs[0], block, rows, WIDTH, FIRST)
+    else:
+        _quantize_block(x, scale, factors, outputs[len(outputs) - 1], block, rows, WIDTH, LAST)
 
 
 def quantize(
     x: Tensor, scale: Tensor, dtype: torch.dtype, layouts: tuple[Layout, ...], factors: Tensor | None = None
 ) -> list[Scaled]:
-    made = {name: x.new_empty(x.shape, dtype=dtype) if name == "plain" else _transposed(x, dtype) for name in layouts}
-    outputs = made.get("plain"), made.get("transposed", made.get("shuffled"))
-    grid = (-(-len(x) // 128) * (x.size(1) // _COLUMNS.value),)
-    quantize_kernel[grid](x, scale, factors, *outputs, *x.shape, SHUFFLED="shuffled" in made)
-    return [Scaled(data, scale) for data in made.values()]
+    outputs = tuple(x.new_empty(x.shape, dtype=dtype) if name == "plain" else _transposed(x, dtype) for name in layouts)
+    grid = (-(-len(x) // 128) * (x.size(1) // _COLUMNS.value) * len(outputs),)
+    quantize_kernel[grid](x, scale, factors, outputs, *x.shape, layouts[0], layouts[-1])
+    return [Scaled(data, scale) for data in outputs]
 
 
 def _transposed(like: Tensor, dtype: torch.dtype) -> Tensor:
