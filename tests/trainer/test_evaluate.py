@@ -114,8 +114,8 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, words, cause):
         evaluate.main(words.split())
 
 
-def test_a_run_that_recomputed_attention_loads(tmp_path):
-    settings = toy.tiny_run(tmp_path, steps=1, lean=True, attention_cache="recompute")
+def test_a_run_with_switches_that_need_lean_loads(tmp_path):
+    settings = toy.tiny_run(tmp_path, steps=1, lean=True, attention_cache="recompute", fp8=True)
     toy.train_here(settings)
     model, _ = sample.load_model(settings["out_dir"])
     assert torch.equal(model.proj.weight.cpu(), toy.final_weights(settings)["proj.weight"])
