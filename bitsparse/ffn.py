@@ -9,7 +9,7 @@ from torch import Tensor
 from .arena import BaseArena
 from .fp8 import Options, fp8_block
 from .hidden import activate
-from .ops import block
+from .ops import block_of_rows
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -43,8 +43,7 @@ def ffn(
         return fp8_block(x, (w_up, w_down, b_up, b_down), handle, Options(squared, needs_hidden, sign_packing))
     if not needs_hidden or x.numel() == 0 or w_down.numel() == 0:
         return F.linear(activate(F.linear(x, w_up, b_up).relu_(), squared), w_down, b_down)
-    y = block(x.reshape(-1, x.shape[-1]), w_up, w_down, b_up, b_down, handle, squared, sign_packing)
-    return y.view(*x.shape[:-1], w_down.shape[0])
+    return block_of_rows(x, w_up, w_down, b_up, b_down, handle, squared, sign_packing)
 
 
 def is_squared(activation: str) -> bool:

@@ -15,7 +15,7 @@ from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
 
-__all__ = ["block", "kernel_path", "plain_context"]
+__all__ = ["block", "block_of_rows", "kernel_path", "plain_context"]
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -76,6 +76,12 @@ def _gradients(
 
 
 block = define_block("ffn", _forward, _fake_forward, _gradients, inputs=4)
+
+
+def block_of_rows(x: Tensor, *others: Any) -> Tensor:
+    """`block`, for an x of any dimensions that is not empty."""
+    *leading, width = x.shape
+    return block(x.reshape(-1, width), *others).view(*leading, -1)
 
 
 def plain_context(x: Tensor) -> contextlib.AbstractContextManager[Any]:

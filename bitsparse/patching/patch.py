@@ -16,9 +16,11 @@ from torch import nn
 
 from .. import compat
 from ..arena import ArenaStats
+from ..ops import block_of_rows
 from .arena import Arenas, BlockArena
 from .blocks import Block, find_blocks, why_none
 from .ledger import warn_while_compiling
+from .memo import Memo, remember
 from .plans import Chain, Experts, Plan, plan_call
 from .saved import is_hidden, packing, under_checkpoint_hooks
 
@@ -82,6 +84,7 @@ class PatchedForward:
         self.owner = weakref.ref(module)  # with a cycle, `del model` would not free the weights
         self.block, self.arenas, self.previous = block, arenas, previous
         self.arena, self.enabled = BlockArena(arenas), True
+        self.memo: Memo | None = None
 
     def join(self, block: Block, arenas: Arenas) -> None:
         if arenas is not self.arenas:
@@ -108,13 +111,18 @@ class PatchedForward:
         module, record = self.module(), self.arena.record
         if not (self.enabled and torch.is_grad_enabled()) or _is_transformed():
             return self.own_forward(module, args, kwargs)
-        # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
-        if not torch.compiler.is_compiling() and (under_checkpoint_hooks() or compat.in_backward()):
-            record.note_checkpoint()
-            return self.own_forward(module, args, kwargs)
+        if not torch.compiler.is_compiling():
+            # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
+            if under_checkpoint_hooks() or compat.in_backward():
+                record.note_checkpoint()
+                return self.own_forward(module, args, kwargs)
+            memo = self.memo if len(args) == 1 and not kwargs else None
+            if memo is not None and (parameters := memo.parameters(module, args[0])):
+                record.route("fused", memo.reason, memo.row_bytes)
+                return block_of_rows(args[0], *parameters, self.arena.handle, memo.squared, False)
         plan = plan_unless_replaced(module, self.previous, args, kwargs)
         if isinstance(plan, Plan):
-            return self.fused_forward(plan)
+            return self.fused_forward(module, plan)
         if torch.compiler.is_compiling():
             reason = f"compiled code can only be fused, but {plan}"
             warn_while_compiling(reason)
@@ -135,7 +143,7 @@ class PatchedForward:
             return self.previous(*args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
-    def fused_forward(self, plan: Plan) -> Any:
+    def fused_forward(self, module: nn.Module, plan: Plan) -> Any:
         x, row_bytes = plan.x, []
         for stage in plan.stages:
             if isinstance(stage, (Chain, Experts)):
@@ -144,6 +152,8 @@ class PatchedForward:
             else:
                 x = stage(x)
         compat.with_side_effects(self.arena.record.route, "fused", plan.reason, tuple(row_bytes))
+        if not torch.compiler.is_compiling():
+            self.memo = remember(module, plan, tuple(row_bytes))
         return x
 
     def install(self) -> None:

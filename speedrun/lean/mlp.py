@@ -131,4 +131,4 @@ def packed(handle: Tensor | None, sign_packing: bool, x: Tensor, squared: bool, 
     """The MLP alone, as `bitsparse.ffn` runs it. Unlike `mlp`, this can be compiled with the code around it."""
     named = [parameters.get(name) for name in ("w_up", "w_down", "b_up", "b_down")]
     cast = tuple(None if parameter is None else parameter.type_as(x) for parameter in named)
-    return (ops.block(x.reshape(-1, x.size(-1)), *cast, handle, squared, sign_packing).view(*x.shape[:-1], -1),)
+    return (ops.block_of_rows(x, *cast, handle, squared, sign_packing),)
