@@ -59,16 +59,17 @@ def test_an_arm_that_lost_a_run_gets_no_difference_and_one_pair_no_interval():
     ]
 
 
-def test_the_committed_config_has_dense_bitsparse_and_the_default_on_four_seeds(monkeypatch):
+def test_the_committed_config_has_dense_bitsparse_the_default_and_fp8_on_four_seeds(monkeypatch):
     monkeypatch.chdir(ROOT)
     flags, default = ["--config", "configs/experiments/loss.toml"], train_gpt.Settings()
     planned = loss.plan(read_settings(loss.Settings, flags))
-    arms = ("dense", False), ("bitsparse", False), (default.ffn_cache, default.lean)
+    arms = ("dense", False), ("bitsparse", False), *[(default.ffn_cache, default.lean)] * 2
     assert [(each.settings.ffn_cache, each.settings.lean, each.settings.seed) for each in planned] == [
         (*arm, seed) for seed in range(4) for arm in arms
     ]
     assert {each.settings.steps for each in planned} == {300} and planned[0].folder == Path("runs/loss/dense_seed0")
-    assert [each.settings.microbatch_seqs for each in planned[:3]] == [default.microbatch_seqs] * 2 + [16]
+    assert [each.settings.microbatch_seqs for each in planned[:4]] == [default.microbatch_seqs] * 2 + [16] * 2
+    assert [each.settings.fp8 for each in planned[:4]] == [False, False, False, True]
     with pytest.raises(Refusal, match="lean is no arm"):
         loss.plan(read_settings(loss.Settings, [*flags, "--overrides", "[lean.steps=3]"]))
     further = loss.plan(read_settings(loss.Settings, [*flags, "--first_seed_arms", "[checkpoint]"]))
