@@ -34,8 +34,10 @@ def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: 
 
 def fused_backend(x: Tensor, weight: Tensor) -> ModuleType | None:
     """The kernels that do the tile work inside a matmul of `x` and `weight`, where those are the faster choice."""
-    (rows, width), hidden = x.shape, weight.numel() // x.shape[1]
-    fuses = _fusing_pays(rows, width, hidden) and x.is_cuda and _suits_hopper(hidden, x.dtype, x.device)
+    rows, width = x.shape
+    sizes = rows, width, weight.numel() // width
+    # The first test only spares a small block the second.
+    fuses = _fusing_pays(*sizes) and kernel_path(*sizes, x.dtype, x.device) == "hopper-fused"
     return _kernels("hopper.fused") if fuses else None
 
 
@@ -109,5 +111,5 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """Fusing wins on the device from about 1,024 rows, but takes the host longer to launch. TMA needs 16-byte rows."""
+    """Below about 2,048 rows fusing gains the device little, and takes the host longer. TMA needs 16-byte rows."""
     return width % 8 == 0 and rows >= 2048 and rows * hidden >= 3 << 20

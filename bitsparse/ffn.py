@@ -9,7 +9,7 @@ from torch import Tensor
 from .arena import BaseArena
 from .fp8 import Options, fp8_block
 from .hidden import activate
-from .ops import block_of_rows
+from .ops import block_of_rows, under_autocast
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -54,19 +54,15 @@ def is_squared(activation: str) -> bool:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type in which a linear layer would multiply `x`."""
-    return torch.get_autocast_dtype(x.device.type) if _under_autocast(x) else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if under_autocast(x) else x.dtype
 
 
 def autocast(x: Tensor, *parameters: Tensor | None) -> tuple[Any, ...]:
     """The tensors as a linear layer would take them."""
-    if not _under_autocast(x):
+    if not under_autocast(x):
         return x, *parameters
     dtype = compute_dtype(x)
     return x.to(dtype), *[None if parameter is None else parameter.to(dtype) for parameter in parameters]
-
-
-def _under_autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def check_block(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None) -> None:

@@ -58,10 +58,6 @@ class Tiles(NamedTuple):
     sign_packing: bool
     complete: bool = False  # whether the host knows that no tile missed, and so need not launch a recomputation
 
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.mask, self.prefix, *self.store
-
 
 def tile_grid(rows: int, columns: int) -> tuple[int, int]:
     return (rows + TILE - 1) // TILE, (columns + TILE - 1) // TILE

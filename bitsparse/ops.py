@@ -15,7 +15,7 @@ from .format import aligned, tile_count, tile_grid
 from .hidden import Hidden, Up
 from .keeping import Kept, claim, empty_kept, release, reopen
 
-__all__ = ["block", "block_of_rows", "kernel_path", "plain_context"]
+__all__ = ["block", "block_of_rows", "kernel_path", "plain_context", "under_autocast"]
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -84,10 +84,13 @@ def block_of_rows(x: Tensor, *others: Any) -> Tensor:
     return block(x.reshape(-1, width), *others).view(*leading, -1)
 
 
+def under_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled("cuda" if x.is_cuda else x.device.type)
+
+
 def plain_context(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """No autocast, and the tensor's own GPU as the one that Triton launches on."""
-    is_plain = compat.on_current_device(x) and not torch.is_autocast_enabled("cuda" if x.is_cuda else x.device.type)
-    return _AS_IT_IS if is_plain else _without_autocast(x)
+    return _AS_IT_IS if compat.on_current_device(x) and not under_autocast(x) else _without_autocast(x)
 
 
 @contextlib.contextmanager

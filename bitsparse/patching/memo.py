@@ -7,10 +7,10 @@ all that `plans` and `ffn` read of such a block, so any change to it leads to a 
 import operator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .. import compat
+from ..ops import under_autocast
 from .ledger import RowBytes
 from .plans import Chain, Plan
 
@@ -41,9 +41,11 @@ class Memo(NamedTuple):
 def remember(module: nn.Module, plan: Plan, row_bytes: tuple[RowBytes, ...]) -> Memo | None:
     """Of a plan that has run."""
     chain, x, layers = plan.stages[0], plan.x, compat.children(module)
-    if len(plan.stages) > 1 or not isinstance(chain, Chain) or any(chain.up[2:]) or any(chain.down[2:]):
+    if len(plan.stages) > 1 or not isinstance(chain, Chain):
         return None
-    if not (chain.up.weight.requires_grad and x.numel() and chain.down.weight.numel()) or _under_autocast(x):
+    if any(side.casts_weight or side.casts_bias or side.adapter for side in (chain.up, chain.down)):
+        return None
+    if not (chain.up.weight.requires_grad and x.numel() and chain.down.weight.numel()) or under_autocast(x):
         return None
     if any(layer is None or compat.children(layer) for layer in layers.values()):
         return None
@@ -63,12 +65,8 @@ def _parameters(module: nn.Module, up: str, down: str) -> tuple[Any, ...]:
     return first.weight, second.weight, getattr(first, "bias", None), getattr(second, "bias", None)
 
 
-def _under_autocast(x: Tensor) -> bool:
-    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-
-
 def _facts(module: nn.Module, x: Tensor, parameters: tuple[Any, ...]) -> list[Any]:
-    facts = [type(x), _OF_TENSOR(x), x.shape[-1:], x.numel() > 0, _under_autocast(x), _OF_CLASS(type(module))]
+    facts = [type(x), _OF_TENSOR(x), x.shape[-1:], x.numel() > 0, under_autocast(x), _OF_CLASS(type(module))]
     for name, layer in compat.children(module).items():
         # Of a layer's own attributes, a proof reads only switches, and True and False keep their identity.
         own, kind = vars(layer), type(layer)

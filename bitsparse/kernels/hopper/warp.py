@@ -37,7 +37,7 @@ def cache_of(packed: Tiles) -> Cache:
 
 
 def operands_of(hidden: Hidden) -> Hidden:
-    return Hidden(*hidden[:3], _FLAGS[hidden.squared], hidden.scaled)
+    return Hidden(*hidden.tensors, _FLAGS[hidden.squared], hidden.scaled)
 
 
 @gluon.jit
