@@ -95,7 +95,7 @@ class _Passes:
         self.models["original"].load_state_dict(checkpoints.read_weights(source)[0], strict=False)
         compiling.make_room_to_tune(device)
         for arm, model in self.models.items():
-            gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(self.batch[0].numel()))
+            gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(model, self.batch[0].numel()))
             gpt.settle(model, self.batch)
             sizes = {name: getattr(settings, name) for name in ("num_layers", "model_dim", "seq_len")}
             rows[arm] = {"arm": arm, "rows": self.rows, **sizes, **gpt.memory_of_pass(model, self.batch)}

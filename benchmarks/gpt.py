@@ -72,9 +72,9 @@ class Settings(compiling.Settings):
             replay=False,
         )
 
-    def hidden_bytes(self, tokens: int) -> int:
+    def hidden_bytes(self, model: GPT, tokens: int) -> int:
         """One dense hidden tensor for each layer, of which the trainer's arena_density is a share."""
-        return self.num_layers * tokens * 4 * self.model_dim * torch.bfloat16.itemsize
+        return self.num_layers * tokens * 4 * self.model_dim * (1 if model.runner.options.fp8 else 2)
 
 
 def switches(arm: str) -> dict[str, Any]:

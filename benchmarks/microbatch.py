@@ -93,7 +93,7 @@ def trial(
     def measure() -> dict[str, Any]:
         gc.collect()
         torch.cuda.empty_cache()
-        gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(rows * settings.seq_len))
+        gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(model, rows * settings.seq_len))
         optimizers, steps = train_gpt.build_optimizers(model), train_gpt.Settings.steps
         if not fresh:  # AdamW makes its state in its first step
             for parameter in model.parameters():

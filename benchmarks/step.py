@@ -42,8 +42,7 @@ class Settings(cases.Settings):
 
 def memory_at(settings: Settings, model: GPT, stream: Tensor, rows: int) -> dict[str, Any]:
     batch = gpt.as_rows(stream, rows, settings.seq_len)
-    dense_bytes = settings.hidden_bytes(rows * settings.seq_len) / (2 if model.runner.options.fp8 else 1)
-    gpt.set_arena(model, settings.arena_density * dense_bytes)
+    gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(model, rows * settings.seq_len))
     gpt.settle(model, batch)
     return gpt.memory_of_pass(model, batch)
 
