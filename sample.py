@@ -13,6 +13,7 @@ import torch
 import train_gpt
 from speedrun import checkpoints
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.runner import WITHOUT_LEAN
 from speedrun.tokenizer import Vocabulary, vocabulary_for
 from train_gpt import GPT, Settings
 
@@ -22,7 +23,7 @@ def load_model(source: str) -> tuple[GPT, Settings]:
     weights, trained_with = checkpoints.read_weights(source, train_gpt.__file__)
     chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
     chosen |= checkpoints.model_sizes(weights)
-    chosen |= {"ffn_cache": "dense", "lean": False, "attention_cache": "keep", "fp8": False, "compile": False}
+    chosen |= WITHOUT_LEAN | {"ffn_cache": "dense", "compile": False}
     settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
     model = GPT(settings, arena=None)
     checkpoints.load_weights(model, weights, source)

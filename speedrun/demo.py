@@ -14,7 +14,6 @@ import time
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from speedrun import compare, machine, memory, ranks, verdict
 from speedrun.compare_figure import draw
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.runner import WITHOUT_LEAN
 from speedrun.runs import Group, Run
 from speedrun.shards import write_shard
 
@@ -54,12 +54,11 @@ def config_name() -> str:
 
 
 def arms(base: train_gpt.Settings) -> dict[str, train_gpt.Settings]:
-    plain: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False}
     return {
-        "dense": replace(base, ffn_cache="dense", **plain),
-        "bitsparse": replace(base, ffn_cache="bitsparse", **plain),
+        "dense": replace(base, ffn_cache="dense", **WITHOUT_LEAN),
+        "bitsparse": replace(base, ffn_cache="bitsparse", **WITHOUT_LEAN),
         "default": replace(base, ffn_cache="bitsparse", lean=True),
-        "dense_other_seed": replace(base, ffn_cache="dense", seed=base.seed ^ 1, **plain),
+        "dense_other_seed": replace(base, ffn_cache="dense", seed=base.seed ^ 1, **WITHOUT_LEAN),
     }
 
 

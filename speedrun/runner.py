@@ -19,6 +19,9 @@ _RESTLESS_PASSES = 512
 # and an eager pass lets ranks sum gradients during backward. But it still holds up the short kernels of a lean forward.
 _REPLAY_ROWS, _REPLAY_ROWS_LEAN_ON_ONE_RANK = 48, 80
 
+# The settings of a run without lean, which rules out the switches that need it.
+WITHOUT_LEAN: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False}
+
 _active: ContextVar["Runner"] = ContextVar("runner")
 
 
