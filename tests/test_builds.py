@@ -77,7 +77,8 @@ def test_fp8_kernels():
         lean_fp8.through_norm(h.to(E5M2), down, scales, UP.x, scales, UP.x)
         lean_fp8.left_factor(up._replace(bias=UP.bias), scales, torch.zeros(128, dtype=torch.int64), 15.0)
         lean_fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
-        lean_fp8.add_targets(UP.x, UP.x, UP.weight, torch.empty(3072, 832), Targets(scales.long(), scales, scales))
+        targets = Targets(scales.long(), scales, scales)
+        lean_fp8.add_targets(UP.x, UP.x, Scaled(up.weight, one), torch.empty(3072, 832), targets)
     assert len(built) == 13
     assert_matmuls_fit(built, 8)
 

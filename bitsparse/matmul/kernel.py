@@ -31,6 +31,7 @@ _DEPTH_BYTES = 128
 _SLOTS = gl.constexpr(3)
 # The loader is at most six blocks ahead of the epilogue, so it never overwrites an announcement that is still unread.
 _ANNOUNCEMENTS = gl.constexpr(8)
+_PART_STEPS = gl.constexpr(4)  # of a sum that is made in parts
 
 _counters: dict[torch.cuda.Stream, Tensor] = {}
 
@@ -57,6 +58,7 @@ class _Shape(NamedTuple):
     ACROSS: gl.constexpr  # blocks
     BAND: gl.constexpr  # rows of blocks
     B_BY_ROWS: gl.constexpr
+    IN_PARTS: gl.constexpr
 
 
 class _Affine(NamedTuple):
@@ -187,6 +189,13 @@ def _finish_step(ring: _Ring, slot: gl.tensor, pending: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _add_part(pairs: gl.tensor, product: gl.tensor) -> gl.tensor:
+    """The sums are pairs of bf16 values, since there are no registers for a second fp32 product."""
+    low, high = gl.split(gl.reshape(product, (64, 128, 2)))
+    return ptx.pairwise("add", pairs, ptx.narrow(low, high, gl.bfloat16), gl.bfloat16)
+
+
+@gluon.jit
 def _multiply(
     rows: gl.tensor, shape: _Shape, queue: _Queue, ring: _Ring, halves: _Halves, affine: gl.tuple, HALF: gl.constexpr
 ) -> None:
@@ -205,14 +214,22 @@ def _multiply(
         if affine.bias is not None:
             column = left + gl.arange(0, 256, layout=gl.SliceLayout(0, LAYOUT))
             bias = gl.load(affine.bias + column, mask=None if shape.COLUMNS % 256 == 0 else column < shape.COLUMNS)
+        if shape.IN_PARTS:
+            pairs = gl.zeros_like(gl.split(gl.reshape(product, (64, 128, 2)))[0], dtype=gl.int32)
         for k in range(STEPS - 1):
-            product = _finish_step(ring, slot, _start_step(ring, slot, phase, product, k > 0, shape, HALF))
+            adds = k % _PART_STEPS > 0 if shape.IN_PARTS else k > 0
+            product = _finish_step(ring, slot, _start_step(ring, slot, phase, product, adds, shape, HALF))
             slot, phase = _advance(slot, phase)
-        pending = _start_step(ring, slot, phase, product, STEPS > 1, shape, HALF)
+            if shape.IN_PARTS and k % _PART_STEPS == _PART_STEPS - 1:
+                pairs = _add_part(pairs, product)
+        ADDS: gl.constexpr = (STEPS - 1) % _PART_STEPS > 0 if shape.IN_PARTS else STEPS > 1
+        pending = _start_step(ring, slot, phase, product, ADDS, shape, HALF)
         block = _announced(queue, turn + 1)  # while the tensor cores work
         product = _finish_step(ring, slot, pending)
         slot, phase = _advance(slot, phase)
 
+        if shape.IN_PARTS:
+            product += gl.convert_layout(gl.reshape(gl.join(*ptx.widen(pairs, gl.bfloat16)), (64, 256)), LAYOUT, True)
         if affine.row_scales is not None:
             product *= scales[:, None]
         if affine.bias is not None:
@@ -290,7 +307,7 @@ def matmul_kernel(
     queue = _Queue(blocks, _barriers(_ANNOUNCEMENTS, 1))
     hopper.fence_async_shared()
     # The epilogue gets the registers that are left. A bias takes 32, since it is loaded before the multiplication.
-    REGISTERS: gl.constexpr = 160 if affine.bias is None else 184
+    REGISTERS: gl.constexpr = 216 if shape.IN_PARTS else 160 if affine.bias is None else 184
     gl.warp_specialize(
         [
             (_run_epilogue, (rows, shape, queue, halves, operands, HALVES_AT, EPILOGUE, PREPARE)),
@@ -313,11 +330,15 @@ def matmul(
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
     only: Marked = _EVERY_BLOCK,
+    in_parts: bool = False,
 ) -> None:
     """Hands the epilogue the tiles of row_scales * (a @ b) + bias, with b.T for b if `b_by_rows`.
 
     Their type is `dtype`, or that of a, and has 16 bits. FP8 matrices so need a `dtype`, and also `b_by_rows`.
     Both matrices are contiguous, and their rows start on 16 bytes. The product's columns are a multiple of 64.
+
+    Tensor cores drop whatever part of an FP8 term lies 14 bits below its sum, so 8,192 terms of one sign come out a
+    tenth too small. `in_parts` adds up short sums in bf16 instead. That leaves few registers for anything else.
     """
     (rows, width), columns = a.shape, b.shape[0 if b_by_rows else 1]
     across, depth = -(-columns // 256), _DEPTH_BYTES // a.itemsize
@@ -331,7 +352,7 @@ def matmul(
         only,
         _counter(a.device),
         rows,
-        _shape(columns, width, across, band, b_by_rows),
+        _shape(columns, width, across, band, b_by_rows, in_parts),
         DTYPE=TRITON_DTYPE[dtype or a.dtype],
         EPILOGUE=epilogue.function,
         PREPARE=epilogue.prepare,

@@ -90,3 +90,13 @@ def test_the_head():
     kernels.add_product(sums[0], a, b)
     reference.add_product(sums[1], a, b)
     assert torch.equal(*sums)
+
+
+@pytest.mark.parametrize("tokens", [640, 8192])
+def test_a_long_sum_of_one_sign_loses_no_small_terms(tokens):
+    """The head's gradient is such a sum, less the targets' terms, which nearly cancel it."""
+    a = torch.randn(HIDDEN, tokens).mul(1.5).exp().to(E5M2)
+    b = Scaled(torch.rand(WIDTH, tokens).to(E5M2), torch.tensor(1.0))
+    total, exact = torch.zeros(HIDDEN, WIDTH), a.double() @ b.data.double().T
+    kernels.add_product(total, a, b)
+    assert error(total, exact) < 0.015

@@ -126,6 +126,16 @@ def test_the_head(device, spread):
     assert not found[0]["x"][3].any()
 
 
+def test_rounding_the_heads_weights_pushes_x_nowhere(device):
+    """If all words have the same weights, no x is better than another."""
+    with torch.device(device):
+        x, row, targets = torch.randn(64, 128).bfloat16(), torch.randn(128), torch.randint(256, (64,))
+    x[:, :64], row[64:] = 0, 0  # so that every logit is zero, and exact
+    weight = row.repeat(256, 1).requires_grad_()
+    head.loss(Options(fp8=FP8()), x.requires_grad_(), targets, 1e-7, 15.0, weight=weight)[0].backward()
+    assert x.grad.float().mean(0).norm() < 0.01 * row.norm()
+
+
 def test_validation_runs_in_bf16(device):
     tokens = batch(2, device)
     fp8, bf16 = (train_gpt.validation_pass(build(device, fp8=fp8), *tokens, 2) for fp8 in (True, False))

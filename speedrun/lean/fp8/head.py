@@ -49,8 +49,8 @@ def differentiate(
         # Totals differ by many powers of ten, so their inverses need the range of e5m2.
         (folded,) = steps.quantize(inputs, scale_for(right.amax() * longest, E5M2), E5M2, ("shuffled",), right)
         steps.add_product(sums, left_t, folded)
-        steps.add_targets(
-            x[chunk], matmul(Scaled(left, one), w8_t.T, x.dtype), weight, sums, Targets(wanted, at_target, right)
-        )
-        del left, left_t  # before the next chunk's are made
+        dx = matmul(Scaled(left, one), w8_t.T, x.dtype)
+        # The targets' terms cancel the others on average, and so must have the same rounded weights.
+        steps.add_targets(x[chunk], dx, w8, sums, Targets(wanted, at_target, right))
+        del left, left_t, dx  # before the next chunk's are made
     return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width]

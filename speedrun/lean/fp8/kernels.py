@@ -261,15 +261,15 @@ def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tupl
 
 
 def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:
-    scales = b.scale.expand(len(a)).contiguous()
-    matmul(a, b.data, Epilogue(_accumulate, _Sum(total)), b_by_rows=True, row_scales=scales, dtype=torch.bfloat16)
+    scales, epilogue = b.scale.expand(len(a)).contiguous(), Epilogue(_accumulate, _Sum(total))
+    matmul(a, b.data, epilogue, b_by_rows=True, row_scales=scales, dtype=torch.bfloat16, in_parts=True)
 
 
 @triton.jit
 def targets_kernel(
     x: tl.tensor,
     dx: tl.tensor,
-    weight: tl.tensor,
+    weight: Scaled,
     total: tl.tensor,
     targets: Targets,
     WIDTH: tl.constexpr,
@@ -282,12 +282,11 @@ def targets_kernel(
     tl.atomic_add(total + target * STRIDE + column, load_wide(x + at, inside) * factor, mask=inside, sem="relaxed")
     tl.atomic_add(total + target * STRIDE + WIDTH, factor, sem="relaxed")
     tl.debug_barrier()  # another thread may store what this one loaded
-    tl.store(
-        x + at, load_wide(dx + at, inside) + load_wide(weight + target * WIDTH + column, inside) * left, mask=inside
-    )
+    row = load_wide(weight.data + target * WIDTH + column, inside) * tl.load(weight.scale)
+    tl.store(x + at, load_wide(dx + at, inside) + row * left, mask=inside)
 
 
-def add_targets(x: Tensor, dx: Tensor, weight: Tensor, total: Tensor, targets: Targets) -> None:
+def add_targets(x: Tensor, dx: Tensor, weight: Scaled, total: Tensor, targets: Targets) -> None:
     targets_kernel[(len(x),)](
         x, dx, weight, total, targets, x.size(1), total.size(1), triton.next_power_of_2(x.size(1))
     )

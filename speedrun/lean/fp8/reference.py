@@ -135,11 +135,12 @@ def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:
     total += (a.bfloat16() @ b.data.bfloat16().T).float() * b.scale
 
 
-def add_targets(x: Tensor, dx: Tensor, weight: Tensor, total: Tensor, targets: Targets) -> None:
+def add_targets(x: Tensor, dx: Tensor, weight: Scaled, total: Tensor, targets: Targets) -> None:
     """Adds the targets' terms to the gradient of the weight, which the bias's follows, and to dx, which replaces x."""
     inputs = F.pad(x, (0, 1), value=1) * (targets.left * targets.right)[:, None]
     total[:, : inputs.size(1)].index_add_(0, targets.columns, inputs)
-    torch.addcmul(dx, weight[targets.columns], targets.left[:, None], out=x)
+    rows = weight.data.view(torch.uint8)[targets.columns].view(E4M3).float()
+    torch.addcmul(dx, rows, (targets.left * weight.scale)[:, None], out=x)
 
 
 def slope(z: Tensor, softcap: float) -> Tensor:
