@@ -3,6 +3,7 @@
 After an upgrade, look here first.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,30 @@ scaled_mm = torch._scaled_mm
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
+
+
+def is_plain_eager() -> bool:
+    """Whether a forward pass runs with no autocast, mode, transform, tracer, recomputation or global hook about."""
+    every, engine = nn.modules.module, torch._C
+    return not (
+        engine._is_any_autocast_enabled()
+        or dispatch_modes()
+        or in_func_transform()
+        or engine._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        or engine._current_graph_task_id() != -1
+        or engine._autograd._top_saved_tensors_default_hooks(False)
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def is_plain_backward() -> bool:
+    """Whether a backward pass runs with no autocast, mode, transform or compiler about, and makes no graph."""
+    traced = torch.compiler.is_compiling() or dispatch_modes() or in_func_transform()
+    return not (traced or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
 
 
 def saved_hooks() -> tuple[Callable, Callable] | None:
@@ -99,12 +124,28 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(own or forward or every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
+def attributes_as_they_are(layer: nn.Module) -> dict[str, Any]:
+    """Those of the layer's own that hold no tensors. One that gains a hook or a child no longer equals its entry."""
+    watched = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_modules"
+    own = {name: value for name, value in vars(layer).items() if name not in ("_parameters", "_buffers")}
+    return own | {name: dict(own[name]) for name in watched}
+
+
 def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def relaunch(compiled: Any, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+    """Launches a kernel that Triton has launched before. Its profilers' hooks cost host time even when none is set."""
+    if getattr(hooks := sys.modules["triton"].knobs.runtime.launch_enter_hook, "calls", hooks):
+        compiled[programs, 1, 1](*arguments, stream=stream_id(device))
+    else:
+        handles = stream_id(device), compiled.function, compiled.packed_metadata
+        compiled.run(programs, 1, 1, *handles, None, None, None, *arguments)
 
 
 def gluon_barrier() -> Callable:

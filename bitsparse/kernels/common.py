@@ -1,12 +1,13 @@
-"""The format's constants and arithmetic, as kernels see them."""
+"""The format's constants and arithmetic, as kernels see them, and what their launches share."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from .. import format
+from .. import compat, format
 
 MISS = tl.constexpr(format.MISS)
 CURSOR = tl.constexpr(format.CURSOR)
@@ -14,6 +15,8 @@ MISSED = tl.constexpr(format.MISSED)
 SIGNED = tl.constexpr(format.SIGNED)
 
 TRITON_DTYPE = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @triton.jit
@@ -30,3 +33,16 @@ def as_unsigned(prefix: tl.tensor) -> tl.tensor:
 def processors(device: torch.device) -> int:
     """The grid of a persistent kernel. A CPU, under Triton's interpreter, counts as one."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def launch(
+    kernel: Any, programs: int, arguments: tuple[Any, ...], device: torch.device, form: tuple[Any, ...], **options: int
+) -> None:
+    """Triton takes five times as long to look a kernel up as to launch it, which a small block would feel.
+
+    `form` names the kernel, and all that its code depends on.
+    """
+    if compiled := _compiled.get((device, form)):
+        compat.relaunch(compiled, programs, device, arguments)
+    else:
+        _compiled[device, form] = kernel[programs, 1, 1](*arguments, **options)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..format import BITS_DTYPE, Tiles
 from ..hidden import Hidden, Up
-from .common import CURSOR, MISS, MISSED, SIGNED, TRITON_DTYPE, as_unsigned, processors, units_for
+from .common import CURSOR, MISS, MISSED, SIGNED, TRITON_DTYPE, as_unsigned, launch, processors, units_for
 from .recompute import block_count, block_relu, by_quarter, find_block, missed_values
 
 
@@ -205,7 +205,8 @@ def recompute_kernel(
     activation: tl.tensor,
     grad: tl.tensor,
     grad_sums: tl.tensor,
-    cache: Cache,
+    prefix: tl.tensor,
+    counters: tl.tensor,
     up: tl.tuple,
     rows: tl.int64,
     COLUMNS: tl.constexpr,
@@ -213,8 +214,8 @@ def recompute_kernel(
     SQUARED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    for block in range(tl.program_id(0).to(tl.int64), block_count(cache.counters, rows, COLUMNS), tl.num_programs(0)):
-        top, left, missed = find_block(block, cache.prefix, rows, COLUMNS)
+    for block in range(tl.program_id(0).to(tl.int64), block_count(counters, rows, COLUMNS), tl.num_programs(0)):
+        top, left, missed = find_block(block, prefix, rows, COLUMNS)
         if missed[0] | missed[1] | missed[2] | missed[3]:
             r = block_relu(up, 1.0, top, left, rows, COLUMNS, WIDTH, PRECISION).to(up[0].dtype.element_ty)
             at, chosen = missed_values(top, left, missed, rows, COLUMNS)
@@ -263,17 +264,19 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 
 
 def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
-    recompute_kernel[(2 * processors(up.x.device),)](
-        *hidden.tensors,
-        _cache(tiles),
-        tuple(up),
-        *hidden.like.shape,
-        WIDTH=up.x.shape[1],
-        SQUARED=hidden.squared,
-        PRECISION="tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
-        num_warps=8,
-        num_stages=3,
+    """The Hopper tile kernels use this too, at least once in every pass."""
+    tensors, (rows, columns), device = (
+        (*hidden.tensors, tiles.prefix, tiles.store.counters),
+        hidden.like.shape,
+        up.x.device,
     )
+    precision = (
+        "tf32" if up.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    )
+    constants = columns, up.x.shape[1], hidden.squared, precision
+    form = "recompute", *constants, *[t is None or (t.dtype, t.data_ptr() % 16) for t in (*tensors, *up)]
+    arguments = *tensors, tuple(up), rows, *constants
+    launch(recompute_kernel, 2 * processors(device), arguments, device, form, num_warps=8, num_stages=3)
 
 
 def _cache(tiles: Tiles) -> Cache:

@@ -64,6 +64,12 @@ def sync_warp() -> None:
 
 
 @gluon.jit
+def sync_program() -> None:
+    """Not for an epilogue, whose program has other warps at other jobs."""
+    _ordered("bar.sync 0;", "=r", ())
+
+
+@gluon.jit
 def from_lane(value: gl.tensor, source: gl.tensor) -> gl.tensor:
     word = _ordered("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", (value.to(gl.int32, bitcast=True), source))
     return word.to(value.dtype, bitcast=True)

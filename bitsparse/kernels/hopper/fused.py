@@ -27,7 +27,8 @@ class _Backward(NamedTuple):
 
 @gluon.jit
 def _pack(tile: Tile, operands: _Forward) -> None:
-    warp.activate_and_pack(tiles.staged(tile), operands.activation, tile, operands.cache, operands.SQUARED)
+    r = warp.store_activation(tiles.staged(tile), operands.activation, tile, operands.SQUARED)
+    warp.pack(r, tile, operands.cache)
 
 
 @gluon.jit

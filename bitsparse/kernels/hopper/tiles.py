@@ -6,20 +6,17 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ... import compat
 from ...format import Tiles
 from ...hidden import Hidden
 from ...matmul import ptx
 from ...matmul.tiles import STAGE_BYTES, Tile, load, locate
-from ..common import MISS, SIGNED
+from ..common import CURSOR, MISS, SIGNED, as_unsigned, launch
 from ..portable import recompute_and_differentiate
 from . import warp
 
 __all__ = ["activate_and_pack", "pack", "recompute_and_differentiate", "unpack", "unpack_and_differentiate"]
 
 _STAGES = gl.constexpr(4)  # in a program's shared memory, so six programs share a processor
-
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @gluon.jit
@@ -42,20 +39,38 @@ def pack_kernel(
     SQUARED: gl.constexpr,
 ) -> None:
     tile, exists = _own_tile(matrix, rows, COLUMNS)
+    quads = load(matrix, tile)  # zeros, if the tile does not exist
+    if ACTIVATE:
+        quads = warp.store_activation(quads, matrix, tile, SQUARED)
+    elif cache.SIGN_PACKING:
+        _count_signed(quads, cache)
+
+    # An atomic for each tile would be slower than reading an FP8 tile. So the warps claim their room together.
+    index, board, lane = warp.index_of(quads, cache), ptx.own_shared_memory(4 * _STAGES + 4), ptx.lane()
+    ptx.store_shared_value(board + 4 * ptx.warp(), index.units, 32)
+    ptx.sync_program()
+    units = gl.where(lane < _STAGES, ptx.load_shared_value(board + 4 * (lane % _STAGES), 32), 0)
+    first = ptx.fetch_and_add(cache.counters + CURSOR, ptx.warp_sum(units), ptx.thread() == 0)
     if exists:
-        quads = load(matrix, tile)
-        if ACTIVATE:
-            warp.activate_and_pack(quads, matrix, tile, cache, SQUARED)
-        else:
-            if cache.SIGN_PACKING:
-                WORDS: gl.constexpr = len(quads[0])
-                bits = gl.to_tensor(0)
-                for i in gl.static_range(16 * WORDS):
-                    bits |= quads[i // WORDS][i % WORDS]
-                signs = (bits >> 15) & 0x10001 if WORDS == 4 else bits & ~0x7F7F7F7F
-                signed = ptx.warp_sum((signs != 0).to(gl.int32)) > 0
-                ptx.count_one(cache.counters + SIGNED, signed & (ptx.lane() == 0))
-            warp.pack(quads, tile, cache)
+        warp.scatter(quads, index, tile, cache)
+    if ptx.thread() == 0:  # no store reaches the largest prefix
+        ptx.store_shared_value(board + 4 * _STAGES, gl.minimum(first, 0xFFFFFFFF).to(gl.int32), 32)
+    ptx.sync_program()
+    start = as_unsigned(ptx.load_shared_value(board + 4 * _STAGES, 32))
+    start += ptx.warp_sum(gl.where(lane < ptx.warp(), units, 0))
+    if exists:
+        warp.store_values(gl.where(index.units > 0, start, 0), index, tile, cache, 4 * len(quads[0]))
+
+
+@gluon.jit
+def _count_signed(quads: gl.tuple, cache: warp.Cache) -> None:
+    WORDS: gl.constexpr = len(quads[0])
+    bits = gl.to_tensor(0)
+    for i in gl.static_range(16 * WORDS):
+        bits |= quads[i // WORDS][i % WORDS]
+    signs = (bits >> 15) & 0x10001 if WORDS == 4 else bits & ~0x7F7F7F7F
+    signed = ptx.warp_sum((signs != 0).to(gl.int32)) > 0
+    ptx.count_one(cache.counters + SIGNED, signed & (ptx.lane() == 0))
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -97,15 +112,10 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 
 
 def _launch(kernel: Any, warps: int, like: Tensor, arguments: tuple[Any, ...], form: tuple[Any, ...]) -> None:
-    """Triton takes five times as long to look a kernel up as to launch it, which a small block would feel.
+    """`form` is what the kernel's code depends on, besides the matrix's type and width and the cache.
 
-    `form` is what the kernel's code depends on, besides the matrix's type and width and the cache. Alignment plays no
-    part, since every wide access is written out.
+    Alignment plays no part, since every wide access is written out.
     """
     _, cache, rows, columns = arguments[:4]
-    device, grid = like.device, (-(-((rows + 63) // 64 * columns // 64) // warps), 1, 1)
-    key = form, device, like.dtype, columns, cache.SIGN_PACKING.value, cache.nbytes < 2**31
-    if compiled := _compiled.get(key):
-        compiled[grid](*arguments, stream=compat.stream_id(device))
-    else:
-        _compiled[key] = kernel[grid](*arguments, num_warps=warps)
+    form += like.dtype, columns, cache.SIGN_PACKING.value, cache.nbytes < 2**31
+    launch(kernel, -(-((rows + 63) // 64 * columns // 64) // warps), arguments, like.device, form, num_warps=warps)

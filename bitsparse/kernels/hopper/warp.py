@@ -1,7 +1,7 @@
 """What one warp does with one tile, which it holds as `matmul.tiles` describes.
 
 The warp has a stage, 8 KiB of shared memory, in which the tile's nonzero values lie side by side on their way to or
-from the store. That is room for any density, and no warp ever waits for another. Values have 16 BITS or 8.
+from the store. That is room for any density, and no warp waits for another here. Values have 16 BITS or 8.
 """
 
 from typing import NamedTuple
@@ -89,24 +89,46 @@ def _ranks(words: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
     return ranks, count
 
 
+class Index(NamedTuple):
+    words: gl.tuple  # this lane's of the mask, one for each band
+    ranks: gl.tuple
+    count: gl.tensor
+    units: gl.tensor
+
+
 @gluon.jit
-def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
-    BITS: gl.constexpr = 4 * len(quads[0])
-    stage, lane, always = tile.stage, ptx.lane(), gl.to_tensor(True)
+def index_of(quads: gl.tuple, cache: Cache) -> Index:
     words = _mask_word(quads, 0), _mask_word(quads, 1), _mask_word(quads, 2), _mask_word(quads, 3)
     ranks, count = _ranks(words)
-    units = units_for(count, BITS - cache.SIGN_PACKING)
-    # The answer comes during the scatter.
-    start = ptx.fetch_and_add(cache.counters + CURSOR, units, (lane == 0) & (units > 0))
+    return Index(words, ranks, count, units_for(count, 4 * len(quads[0]) - cache.SIGN_PACKING))
 
+
+@gluon.jit
+def pack(quads: gl.tuple, tile: Tile, cache: Cache) -> None:
+    index = index_of(quads, cache)
+    # The answer comes during the scatter.
+    start = ptx.fetch_and_add(cache.counters + CURSOR, index.units, (ptx.lane() == 0) & (index.units > 0))
+    scatter(quads, index, tile, cache)
+    store_values(start, index, tile, cache, 4 * len(quads[0]))
+
+
+@gluon.jit
+def scatter(quads: gl.tuple, index: Index, tile: Tile, cache: Cache) -> None:
+    """Stores the mask, and lines the nonzero values up on the stage."""
+    BITS: gl.constexpr = 4 * len(quads[0])
     for band in gl.static_range(4):
-        ptx.store_word(cache.mask + tile.number * 128 + band * 32 + lane, words[band], always)
-        at = stage + BITS // 8 * ranks[band]
+        ptx.store_word(cache.mask + tile.number * 128 + band * 32 + ptx.lane(), index.words[band], gl.to_tensor(True))
+        at = tile.stage + BITS // 8 * index.ranks[band]
         for bit in gl.static_range(32):
             value = quads[4 * band + bit // 8][bit % 8 * BITS // 32] >> (bit * BITS % 32)
-            at = ptx.push(at, words[band], bit, value, BITS)
+            at = ptx.push(at, index.words[band], bit, value, BITS)
     ptx.sync_warp()
 
+
+@gluon.jit
+def store_values(start: gl.tensor, index: Index, tile: Tile, cache: Cache, BITS: gl.constexpr) -> None:
+    """From the stage to the units that begin at lane 0's `start`, if the store has them."""
+    stage, lane, always, count, units = tile.stage, ptx.lane(), gl.to_tensor(True), index.count, index.units
     start = ptx.from_lane(gl.where(start + units <= cache.nbytes >> 4, start, MISS).to(gl.int32), 0)
     ptx.store_word(cache.prefix + tile.number, start, lane == 0)
     if start == MISS:
@@ -197,12 +219,13 @@ def gather_band(word: gl.tensor, at: gl.tensor, SIGN_PACKING: gl.constexpr, BITS
 
 
 @gluon.jit
-def activate_and_pack(z: gl.tuple, activation: gl.tensor, tile: Tile, cache: Cache, SQUARED: gl.constexpr) -> None:
+def store_activation(z: gl.tuple, activation: gl.tensor, tile: Tile, SQUARED: gl.constexpr) -> gl.tuple:
+    """Returns relu(z), which is what gets packed."""
     DTYPE: gl.constexpr = activation.dtype.element_ty
     r = [relu(quad, DTYPE) for quad in z]
     for q in gl.static_range(16):
         tiles.store_quad(activation, tile, activate(r[q], SQUARED, DTYPE), q)
-    pack(r, tile, cache)
+    return r
 
 
 class _Totals(NamedTuple):
