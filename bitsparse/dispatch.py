@@ -50,8 +50,8 @@ def define_block(
         found: list[Tensor | None] = []
         if dy is not None:
             if not torch.compiler.is_compiling() and compat.is_batched(dy):
-                _refuse_batched_gradients()
-            saved, wanted = _saved_tensors(ctx), list(needs[:inputs])
+                refuse_batched_gradients()
+            saved, wanted = saved_tensors(ctx), list(needs[:inputs])
             # With gradients on, the op is there to refuse a second backward pass.
             run = backward_op if torch.is_grad_enabled() or _needs_dispatch(dy, (dy, *saved)) else gradients
             results = iter(run(dy, *saved[:inputs], saved[inputs:], wanted, *ctx.options))
@@ -63,7 +63,7 @@ def define_block(
     forward_op.register_autograd(backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output))
     backward_op.register_fake(_fake_gradients)
     backward_op.register_autograd(refuse_double_backward)
-    backward_op.register_vmap(_refuse_batched_gradients)
+    backward_op.register_vmap(refuse_batched_gradients)
 
     def forward_and_save(ctx: Any, *arguments: Any) -> Tensor:
         results = forward(*arguments)
@@ -85,7 +85,7 @@ def refuse_double_backward(*_: Any) -> NoReturn:
     raise RuntimeError(f"a BitSparse block does not support double backward; {_CURE}")
 
 
-def _refuse_batched_gradients(*_: Any) -> NoReturn:
+def refuse_batched_gradients(*_: Any) -> NoReturn:
     raise RuntimeError(f"a BitSparse block does not support batched gradients; {_CURE}")
 
 
@@ -94,7 +94,7 @@ def _fake_gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs, strict=True) if need]
 
 
-def _saved_tensors(ctx: Any) -> list[Any]:
+def saved_tensors(ctx: Any) -> list[Any]:
     try:
         return list(ctx.saved_tensors)
     except RuntimeError as error:

@@ -31,6 +31,8 @@ _PINNED_STEPS = 4  # a pass that is still being rewound after this many steps is
 _LOST = "saved-tensor hooks, such as offloading, copy what it saves, so backward recomputes all of its activations"
 _OFFLOADED = "saved-tensor hooks, such as offloading, move what it saves but not the arena, which stays on the device"
 
+_Label = tuple[int, list[tuple[int, int]]]  # of a reading: its pass's first tiles, and its blocks with their tiles
+
 
 @dataclass(eq=False)
 class _Entry:
@@ -53,6 +55,7 @@ class _Pass:
     deaths: list[int] = field(default_factory=list)  # since the last block ran, of this pass or one before it
     stack: list[_Entry] = field(default_factory=list)
     reading: Tensor | None = None  # the counters of the stack at that time, side by side
+    complete: bool = False  # that reading has arrived, and shows no miss
 
 
 class _Demand(NamedTuple):
@@ -80,10 +83,10 @@ class PatchArena:
         self._live: dict[int, _Entry] = {}
         self._passes: dict[tuple[int, int], _Pass] = {}  # by thread and stream
         self._latest: Buffer | None = None
-        self._readings: Readings[tuple[int, list[tuple[int, int]]]] = Readings()  # first tiles; blocks and their tiles
+        self._readings: Readings[_Label] = Readings()
         self._epoch = self._last_epoch = _Demand()
         self._epoch_serial = self._epoch_readings = 0
-        self._bytes_per_tile: dict[int, float] = {}  # of each block, in its latest reading
+        self._taken: dict[int, tuple[list[int], _Label]] = {}  # the latest reading of a pass, by its first block
 
     @property
     def nbytes(self) -> int:
@@ -96,10 +99,11 @@ class PatchArena:
             return ArenaStats(0, 0, 0, 0, 0)
         return read_stats(self._latest.counters, self._latest.capacity, self._latest.tiles)
 
-    def reserve(self, block: int, call: Call, mask: Tensor, dtype: torch.dtype) -> tuple[Store, Tensor]:
+    def reserve(self, block: int, call: Call, mask: Tensor, tag: Tensor | None, dtype: torch.dtype) -> Store:
+        storage = mask.untyped_storage()
         with self._lock:
             owner, store, tiles = self._place(block, call, dtype)
-            entry = _Entry(block, call, owner, store, weakref.ref(mask.untyped_storage()), tiles)
+            entry = _Entry(block, call, owner, store, weakref.ref(storage), tiles)
             self._live[call.serial] = entry
             if owner.read_serial is not None:
                 owner.stack.append(entry)
@@ -108,15 +112,14 @@ class PatchArena:
             owner.buffer.tiles = tiles
 
         serial, live, deaths = call.serial, self._live, owner.deaths
-        tag = new_tag(block, serial)
 
         def free(_: object) -> None:
             live.pop(serial).store = None
             deaths.append(serial)
 
         # Autograd and the compiler save other tensor objects than this one, but they share its storage.
-        call.witness = weakref.ref(tag.untyped_storage(), free)
-        return store, tag
+        call.witness = weakref.ref(storage if tag is None else tag.untyped_storage(), free)
+        return store
 
     def look_up(self, serial: int) -> tuple[Store, bool] | None:
         entry = self._live.get(serial)
@@ -127,19 +130,20 @@ class PatchArena:
             entry.call.offloaded, entry.call.remark = True, _OFFLOADED
         if is_capturing(self.device):
             return store, False
+        owner = entry.owner
         with self._lock:
-            self._request_reading(entry.owner, serial)
-        # When the GPU waits for the host, the reading is here in time to save the pass's other blocks a launch.
-        reading = entry.owner.reading
-        return store, reading is not None and not any(reading.tolist()[MISSED :: store.counters.numel()])
+            self._request_reading(owner, serial)
+            # When the GPU waits for the host, the reading is here in time to save the pass's other blocks a launch.
+            if not owner.complete and owner.reading is not None:
+                owner.complete = not any(owner.reading.tolist()[MISSED :: store.counters.numel()])
+            return store, owner.complete
 
     def _place(self, block: int, call: Call, dtype: torch.dtype) -> tuple[_Pass, Store, int]:
         """The pass that a call joins, its store, and the tiles of that pass with it."""
         if is_capturing(self.device):
             # A replay runs no Python, and graphs may be replayed one without the other. So the block gets a buffer of
             # its own from the graph's memory, sized by the warm-up.
-            self._learn_shares(self._readings.arrived())
-            store = new_store(with_headroom(int(self._bytes_per_tile.get(block, 0) * call.tiles)), self.device)
+            store = new_store(with_headroom(int(self._bytes_per_tile(block) * call.tiles)), self.device)
             return _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None), store, call.tiles
         if compat.in_backward():  # A checkpoint is recomputing, and its backward comes next.
             store = roomy_store(call.tiles, dtype, self.device)
@@ -177,12 +181,14 @@ class PatchArena:
             counters = torch.cat([entry.call.counters for entry in entries if entry.call.counters is not None])
             label = current.first_tiles, [(entry.block, entry.call.tiles) for entry in entries]
             current.read_serial, current.reading = serial, self._readings.request(counters, label)
+            current.complete = False
 
     def _learn(self, serial: int) -> None:
         """Takes in the readings that have arrived."""
-        readings = self._readings.take()
-        self._learn_shares(readings)
-        for counts, (first_tiles, blocks) in readings:
+        for reading in self._readings.take():
+            counts, (first_tiles, blocks) = reading
+            self._taken.pop(blocks[0][0], None)  # so that the newest comes last
+            self._taken[blocks[0][0]] = reading
             # Under a compiled checkpoint every layer is a pass, so an epoch is counted in blocks as well as in passes.
             elapsed = serial - self._epoch_serial
             if self._epoch_readings >= _EPOCH_STEPS and elapsed >= _EPOCH_STEPS * self._blocks_per_step:
@@ -192,13 +198,13 @@ class PatchArena:
             self._epoch = self._epoch.merge(_Demand(nbytes, first_tiles, nbytes / first_tiles))
             self._epoch_readings += 1
 
-    def _learn_shares(self, readings: list[tuple[list[int], tuple[int, list[tuple[int, int]]]]]) -> None:
-        for counts, (_, blocks) in readings:
-            spans = itertools.pairwise([0, *_cursors(counts, len(blocks))])
-            shares = [
-                (block, (end - start) / tiles) for (block, tiles), (start, end) in zip(blocks, spans, strict=True)
-            ]
-            self._bytes_per_tile.update(sorted(shares))  # the largest, if a block ran several times
+    def _bytes_per_tile(self, block: int) -> float:
+        """In the latest reading that has this block: the most, if it ran several times."""
+        for counts, (_, blocks) in reversed([*self._taken.values(), *self._readings.arrived()]):
+            spans = zip(blocks, itertools.pairwise([0, *_cursors(counts, len(blocks))]), strict=True)
+            if shares := [(end - start) / tiles for (other, tiles), (start, end) in spans if other == block]:
+                return max(shares)
+        return 0
 
 
 def _cursors(counts: list[int], blocks: int) -> list[int]:
@@ -227,17 +233,26 @@ class BlockArena(BaseArena):
         super().__init__()
         self.arenas, self.record = arenas, Record(arenas.ledger)
 
-    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
-        call = Call(serial=next(self.arenas.serials), rows=x.size(0), width=x.size(1), tiles=mask.size(0))
-        reserved = self.arenas.on(x.device).reserve(self._id, call, mask, x.dtype)
+    def reserve(self, serial: int, mask: Tensor, x: Tensor, tag: Tensor | None = None) -> Store:
+        """For the call with this number. If it saves no tag, its mask stands for one."""
+        rows, width = x.shape
+        call = Call(serial, rows, width, mask.shape[0])
+        store = self.arenas.on(x.device).reserve(self._id, call, mask, tag, x.dtype)
         if compat.in_backward():
             self.record.note_checkpoint()
         else:
             self.record.add(call)
-        return reserved
+        return store
+
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
+        tag = new_tag(self._id, serial := next(self.arenas.serials))
+        return self.reserve(serial, mask, x, tag), tag
 
     def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
-        serial, ledger = tag.tolist()[1], self.arenas.ledger
+        return self.look_up(tag.tolist()[1])
+
+    def look_up(self, serial: int) -> tuple[Store, bool] | None:
+        ledger = self.arenas.ledger
         ledger.note_backward()
         for arena in list(self.arenas.by_device.values()):
             if found := arena.look_up(serial):

@@ -48,15 +48,15 @@ class Buffer:
 class Call:
     """One run of a block. The fused path fills in its tiles, and the hook path the bytes that it saw."""
 
+    serial: int = -1
+    rows: int = 0
+    width: int = 0
+    tiles: int = 0
     witness: "weakref.ref[Any] | None" = None  # of something that lives as long as the call's graph
     remark: str = ""
     dense_bytes: int = 0
     kept_bytes: int = 0
     abandoned: bool = False  # its graph was gone when the block ran again, and no backward has come for it
-    serial: int = -1
-    rows: int = 0
-    width: int = 0
-    tiles: int = 0
     buffer: Buffer | None = None
     counters: Tensor | None = None  # of the buffer, after this call
     below: Tensor | None = None  # and before it

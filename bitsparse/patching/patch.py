@@ -16,7 +16,6 @@ from torch import nn
 
 from .. import compat
 from ..arena import ArenaStats
-from ..ops import block_of_rows
 from .arena import Arenas, BlockArena
 from .blocks import Block, find_blocks, why_none
 from .ledger import warn_while_compiling
@@ -109,21 +108,23 @@ class PatchedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, record = self.module(), self.arena.record
-        if not (self.enabled and torch.is_grad_enabled()) or _is_transformed():
+        if not (self.enabled and torch.is_grad_enabled()):
             return self.own_forward(module, args, kwargs)
-        if not torch.compiler.is_compiling():
-            # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
-            if under_checkpoint_hooks() or compat.in_backward():
-                record.note_checkpoint()
-                return self.own_forward(module, args, kwargs)
-            memo = self.memo if len(args) == 1 and not kwargs else None
-            if memo is not None and (parameters := memo.parameters(module, args[0])):
-                record.route("fused", memo.reason, memo.row_bytes)
-                return block_of_rows(args[0], *parameters, self.arena.handle, memo.squared, False)
+        eager = not torch.compiler.is_compiling()
+        plain = eager and compat.is_plain_eager()
+        if plain and (memo := self.memo) is not None and len(args) == 1 and not kwargs:
+            if (output := memo.run(module, args[0], self.arena)) is not None:
+                return output
+        if _is_transformed():
+            return self.own_forward(module, args, kwargs)
+        # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
+        if eager and (under_checkpoint_hooks() or compat.in_backward()):
+            record.note_checkpoint()
+            return self.own_forward(module, args, kwargs)
         plan = plan_unless_replaced(module, self.previous, args, kwargs)
         if isinstance(plan, Plan):
-            return self.fused_forward(module, plan)
-        if torch.compiler.is_compiling():
+            return self.fused_forward(module, plan, plain)
+        if not eager:
             reason = f"compiled code can only be fused, but {plan}"
             warn_while_compiling(reason)
             compat.with_side_effects(record.route, "unchanged", reason)
@@ -143,7 +144,7 @@ class PatchedForward:
             return self.previous(*args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
-    def fused_forward(self, module: nn.Module, plan: Plan) -> Any:
+    def fused_forward(self, module: nn.Module, plan: Plan, remembers: bool) -> Any:
         x, row_bytes = plan.x, []
         for stage in plan.stages:
             if isinstance(stage, (Chain, Experts)):
@@ -152,7 +153,7 @@ class PatchedForward:
             else:
                 x = stage(x)
         compat.with_side_effects(self.arena.record.route, "fused", plan.reason, tuple(row_bytes))
-        if not torch.compiler.is_compiling():
+        if remembers:
             self.memo = remember(module, plan, tuple(row_bytes))
         return x
 

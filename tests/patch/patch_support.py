@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import bitsparse
 from bitsparse import keeping, lora, ops, routed
+from bitsparse.format import Tiles
+from bitsparse.patching import small
 from bitsparse.patching.patch import patches
 
 WIDTH, HIDDEN, VOCAB = 32, 192, 50
@@ -179,17 +181,20 @@ def saved_bytes(model, forward):
 @contextlib.contextmanager
 def recomputed_tiles():
     """Lists, for each fused block that runs backward, the tiles that it has to recompute."""
-    counts, reopen = [], keeping.reopen
+    counts = []
 
-    def spy(kept, sign_packing):
-        tiles = reopen(kept, sign_packing)
+    def count(tiles):
         counts.append(int((tiles.prefix == -1).sum()))
         assert not (tiles.complete and counts[-1])
         return tiles
 
+    def small_tiles(*fields, **known):
+        return count(Tiles(*fields, **known)) if known else Tiles(*fields)
+
     with contextlib.ExitStack() as stack:
         for block in ops, lora, routed:
-            stack.enter_context(mock.patch.object(block, "reopen", spy))
+            stack.enter_context(mock.patch.object(block, "reopen", lambda *kept: count(keeping.reopen(*kept))))
+        stack.enter_context(mock.patch.object(small, "Tiles", small_tiles))
         yield counts
 
 

@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from bitsparse import ops
+from bitsparse import reference
 
 CPU = torch.device("cpu")
 
@@ -77,9 +77,9 @@ def test_memory_is_flat_over_fifty_steps_and_abandoned_passes(between):
 def test_backward_launches_no_recomputation_once_the_host_knows_of_no_miss():
     _, model = pair(stack())
     for complete in False, True:
-        with mock.patch.object(ops, "down_and_unpack", wraps=ops.down_and_unpack) as unpack:
+        with mock.patch.object(reference, "recompute_and_differentiate") as recompute:
             loss_of(model).backward()
-        assert [call.args[1].complete for call in unpack.call_args_list] == [complete] * 3
+        assert recompute.call_count == (0 if complete else 3)
 
 
 def test_a_pass_that_raises():

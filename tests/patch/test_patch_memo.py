@@ -49,6 +49,9 @@ CHANGES = {
     "no bias": lambda model: setattr(model[0], "bias", None),
     "another weight": lambda model: setattr(model[2], "weight", nn.Parameter(model[2].weight.detach().flip(0))),
     "frozen": lambda model: model[0].requires_grad_(False),
+    "frozen above": lambda model: model[2].requires_grad_(False),
+    "a frozen bias": lambda model: model[0].bias.requires_grad_(False),
+    "a weight beside the parameter": lambda model: vars(model[2]).update(weight=model[2].weight.detach().flip(0)),
 }
 
 
@@ -60,6 +63,13 @@ def test_a_change_after_some_calls_is_what_trains(name):
     for model in dense, patched:
         CHANGES[name](model)
     for _ in range(2):
+        assert_equal_gradients(gradients(patched, square_loss(patched)), gradients(dense, square_loss(dense)))
+
+
+def test_a_hook_on_every_module_runs():
+    dense, patched = pair(block())
+    patched(rows())
+    with nn.modules.module.register_module_forward_hook(lambda layer, x, y: 2 * y):
         assert_equal_gradients(gradients(patched, square_loss(patched)), gradients(dense, square_loss(dense)))
 
 
