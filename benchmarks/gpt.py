@@ -83,7 +83,7 @@ def switches(arm: str) -> dict[str, Any]:
     kept = {
         "sign_packing": arm.endswith("signpacked"),
         "attention_cache": "recompute" if "recompute" in arm else "keep",
-        "fp8": arm.endswith("fp8"),
+        "fp8": "fp8" in arm,
     }
     return {"ffn_cache": cache, "lean": arm.startswith("lean_"), **kept}
 

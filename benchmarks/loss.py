@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from matplotlib import colormaps
@@ -24,6 +24,7 @@ from speedrun.config import as_flags, read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.trials import Trial
 
+Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer"]  # FP8 again, for overrides to give more steps
 Result = tuple[plot.Row, dict[str, bytes]]  # a run's row, and its files by name
 
 
@@ -33,9 +34,9 @@ class Settings:
     train_files: str = setting("", "glob of training shards; by default run_config's")
     val_files: str = setting("", "glob of validation shards; by default run_config's")
     overrides: tuple[str, ...] = setting((), "settings of the trainer, as in [steps=100, dense.microbatch_seqs=16]")
-    arms: tuple[gpt.TrainerArm, ...] = setting(("dense", "bitsparse", "lean_bitsparse"), "arms to run with every seed")
-    first_seed_arms: tuple[gpt.TrainerArm, ...] = setting((), "further arms to run with the first seed only")
-    only: tuple[gpt.TrainerArm, ...] = setting((), "train just these arms, and keep the record's runs of the others")
+    arms: tuple[Arm, ...] = setting(("dense", "bitsparse", "lean_bitsparse"), "arms to run with every seed")
+    first_seed_arms: tuple[Arm, ...] = setting((), "further arms to run with the first seed only")
+    only: tuple[Arm, ...] = setting((), "train just these arms, and keep the record's runs of the others")
     seeds: tuple[int, ...] = setting((0, 1, 2, 3), "seeds of the initial weights")
     at_once: int = setting(1, "runs that share the GPUs; with more than 1, no times are reported", least=1)
     timed: bool = setting(True, "report times; pass false if something else uses the GPUs")
@@ -64,7 +65,7 @@ def plan(settings: Settings) -> list[Trial]:
         arm, _, name = name.rpartition(".")
         if not arm:
             flags.append(f"--{override}")
-        elif arm in get_args(gpt.TrainerArm):
+        elif arm in get_args(Arm):
             arms.get(arm, {})[name] = value  # the config may name an arm that --arms has left out
         else:
             raise Refusal(f"overrides has {override}, but {arm} is no arm; write SETTING=VALUE or ARM.SETTING=VALUE")
@@ -104,7 +105,7 @@ def result_of(trial: Trial, timed: bool) -> Result:
     row |= {"steps": curve[-1]["step"], "val_loss": curve[-1]["val_loss"], "nonzero": curve[-1]["nonzero"]}
     row["peak_mib"] = max(step["peak_mib"] for step in steps)
     if timed:
-        row["ms"] = statistics.median(step["step_ms"] for step in steps)
+        row |= {"ms": statistics.median(step["step_ms"] for step in steps), "train_time_s": curve[-1]["train_time_s"]}
     if misses := [step["arena_miss_share"] for step in steps if "arena_miss_share" in step]:
         row |= {"steps_with_misses": sum(map(bool, misses)), "arena_miss_share_by_step": [round(m, 4) for m in misses]}
     row["curve"] = [{key: point[key] for key in ("step", "val_loss", "nonzero_by_layer")} for point in curve]
@@ -167,6 +168,10 @@ def differences(runs: list[plot.Row], arms: Sequence[str]) -> Iterator[plot.Row]
         if seeds := sorted(losses[base].keys() & losses[other].keys()):
             gap = verdict.paired_difference(*([losses[arm][seed] for seed in seeds] for arm in (base, other)))
             row = {"kind": "difference", "arm": other, "against": base, "pairs": gap.pairs, "mean": gap.mean}
+            paired = [run for run in runs if run["arm"] in (base, other) and run["seed"] in seeds]
+            if all("train_time_s" in run for run in paired):
+                times = {arm: sum(run["train_time_s"] for run in own) for arm, own in plot.grouped(paired).items()}
+                row["time_ratio"] = times[other] / times[base]
             yield row | ({"low": gap.low, "high": gap.high} if gap.pairs > 1 else {})
 
 
@@ -185,7 +190,9 @@ def draw(results: plot.Results) -> Figure:
     for place, row in enumerate(pairs):
         gaps.errorbar(row["mean"], -place, xerr=row.get("high", row["mean"]) - row["mean"], fmt="ko", capsize=4)
     gaps.axvline(0, color="gray", linewidth=0.8)
-    gaps.set_yticks([-place for place in range(len(pairs))], [f"{row['arm']}\n− {row['against']}" for row in pairs])
+    gaps.set_yticks(
+        [-place for place in range(len(pairs))], [f"{row['arm']} − {row['against']}" for row in pairs], fontsize=6
+    )
     gaps.set(title="Last loss, paired by seed, with 95% intervals", ymargin=0.3)
     gaps.locator_params("x", nbins=5)
     if runs:
@@ -218,8 +225,8 @@ def measure(settings: Settings, argv: Sequence[str] | None) -> None:
         if trial.begun() and not settings.resume:
             raise Refusal(f"{trial.folder} holds a run; pass --resume true to continue it, or another --runs_dir")
         trial.outcome()  # refuses a run with other settings
-    first = planned[0].settings
-    fineweb.fetch_needed(first.train_files, first.val_files, first.steps, first.batch_tokens)
+    most = max((trial.settings for trial in planned), key=lambda run: run.steps * run.batch_tokens)
+    fineweb.fetch_needed(most.train_files, most.val_files, most.steps, most.batch_tokens)
     sweep.check(planned, gpus)
     kept = earlier_results([trial for trial in everything if trial not in planned], Path(settings.out_dir))
     with Record("loss", settings, draw, argv) as record:

@@ -19,7 +19,7 @@ def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):
     flags |= {"seeds": [3, 5], "overrides": ["microbatch_seqs=1"]}
     record = tmp_path / "loss"
     first = measure(loss, record, **flags, only=["lean_bitsparse"], runs_dir=str(tmp_path / "one machine"))
-    assert [(row["arm"], row["seed"], row["steps_with_misses"], row["ms"] > 0) for row in first["rows"]] == [
+    assert [(row["arm"], row["seed"], row["steps_with_misses"], row["train_time_s"] > 0) for row in first["rows"]] == [
         ("lean_bitsparse", seed, 2, True) for seed in (3, 5)
     ]
 
@@ -59,17 +59,24 @@ def test_an_arm_that_lost_a_run_gets_no_difference_and_one_pair_no_interval():
     ]
 
 
+def test_times_are_compared_on_the_seeds_that_both_arms_have():
+    runs = [("a", 0, 30.0), ("a", 1, 10.0), ("b", 1, 9.0)]
+    rows = [{"arm": arm, "seed": seed, "val_loss": 4.0, "train_time_s": seconds} for arm, seed, seconds in runs]
+    assert [gap["time_ratio"] for gap in loss.differences(rows, "ab")] == [0.9]
+
+
 def test_the_committed_config_has_dense_bitsparse_the_default_and_fp8_on_four_seeds(monkeypatch):
     monkeypatch.chdir(ROOT)
     flags, default = ["--config", "configs/experiments/loss.toml"], train_gpt.Settings()
     planned = loss.plan(read_settings(loss.Settings, flags))
-    arms = ("dense", False), ("bitsparse", False), *[(default.ffn_cache, default.lean)] * 2
+    arms = ("dense", False), ("bitsparse", False), *[(default.ffn_cache, default.lean)] * 3
     assert [(each.settings.ffn_cache, each.settings.lean, each.settings.seed) for each in planned] == [
         (*arm, seed) for seed in range(4) for arm in arms
     ]
-    assert {each.settings.steps for each in planned} == {300} and planned[0].folder == Path("runs/loss/dense_seed0")
-    assert [each.settings.microbatch_seqs for each in planned[:4]] == [default.microbatch_seqs] * 2 + [16] * 2
-    assert [each.settings.fp8 for each in planned[:4]] == [False, False, False, True]
+    assert [each.settings.steps for each in planned] == ([300] * 4 + [310]) * 4
+    assert planned[0].folder == Path("runs/loss/dense_seed0")
+    assert [each.settings.microbatch_seqs for each in planned[:5]] == [default.microbatch_seqs] * 2 + [16] * 3
+    assert [each.settings.fp8 for each in planned[:5]] == [False] * 3 + [True] * 2
     with pytest.raises(Refusal, match="lean is no arm"):
         loss.plan(read_settings(loss.Settings, [*flags, "--overrides", "[lean.steps=3]"]))
     further = loss.plan(read_settings(loss.Settings, [*flags, "--first_seed_arms", "[checkpoint]"]))
