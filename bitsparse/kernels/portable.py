@@ -265,15 +265,10 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 
 def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
     """The Hopper tile kernels use this too, at least once in every pass."""
-    tensors, (rows, columns), device = (
-        (*hidden.tensors, tiles.prefix, tiles.store.counters),
-        hidden.like.shape,
-        up.x.device,
-    )
-    precision = (
-        "tf32" if up.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    )
-    constants = columns, up.x.shape[1], hidden.squared, precision
+    (rows, columns), device = hidden.like.shape, up.x.device
+    tensors = *hidden.tensors, tiles.prefix, tiles.store.counters
+    tf32 = up.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    constants = columns, up.x.shape[1], hidden.squared, "tf32" if tf32 else "ieee"
     form = "recompute", *constants, *[t is None or (t.dtype, t.data_ptr() % 16) for t in (*tensors, *up)]
     arguments = *tensors, tuple(up), rows, *constants
     launch(recompute_kernel, 2 * processors(device), arguments, device, form, num_warps=8, num_stages=3)
