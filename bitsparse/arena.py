@@ -18,6 +18,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .compat import is_cuda
 from .format import CURSOR, MAX_BYTES, MISSED, UNIT_BYTES, Store, new_store
 
 _HEADROOM = 1.1  # of a size chosen from demand
@@ -246,7 +247,7 @@ def find_arena(handle_or_tag: Tensor) -> BaseArena | None:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return is_cuda(device) and torch.cuda.is_current_stream_capturing()
 
 
 def read_stats(counters: Tensor, capacity: int, tiles: int) -> ArenaStats:

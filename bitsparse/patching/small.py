@@ -48,9 +48,10 @@ class BitSparseSmallBlock(torch.autograd.Function):
         x, w_up, w_down, b_up, mask, prefix = saved_tensors(ctx)
         (arena, serial, (squared, kernels), shape), needs = ctx.call, ctx.needs_input_grad
         usual = type(dy) is Tensor and needs[2] and compat.is_plain_backward() and compat.on_current_device(dy)
-        if usual and (found := arena.look_up(serial)):
+        dz = dy.mm(w_down) if usual else None  # first, so that the device has work while the host keeps its books
+        if dz is not None and (found := arena.look_up(serial)):
             tiles = Tiles(mask, prefix, found[0], False, complete=found[1])
-            dz, h = dy.mm(w_down), x.new_empty(shape)
+            h = x.new_empty(shape)
             sums = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if needs[3] else None
             kernels.unpack_and_differentiate(Hidden(h, dz, sums, squared), tiles)
             if not tiles.complete:
