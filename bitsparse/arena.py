@@ -18,7 +18,6 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .compat import is_cuda
 from .format import CURSOR, MAX_BYTES, MISSED, UNIT_BYTES, Store, new_store
 
 _HEADROOM = 1.1  # of a size chosen from demand
@@ -42,28 +41,43 @@ class ArenaStats(NamedTuple):
     missed_tiles: int
 
 
+class Reading(Generic[Label]):
+    """A copy of counters on its way to the host. Looking at it makes no call to the device, so a capture may."""
+
+    def __init__(self, copy: Tensor, label: Label) -> None:
+        self.copy, self.label, self.counts = copy, label, list[int]()
+
+    def has_arrived(self) -> bool:
+        """Then `counts` holds it. The copy is -1 until then, which no counter ever is."""
+        if not self.counts and min(counts := self.copy.tolist()) >= 0:
+            self.counts = counts
+        return bool(self.counts)
+
+
 class Readings(Generic[Label]):
-    """Copies of counters on their way to the host. Looking at them makes no call to the device, so a capture may."""
+    """Readings in the order in which they were asked for."""
 
     def __init__(self) -> None:
-        self._copies: deque[tuple[Tensor, Label]] = deque()
+        self._pending: deque[Reading[Label]] = deque()
+        self._spare: Tensor | None = None  # since pinned memory is slow to allocate and to free
 
-    def request(self, counters: Tensor, label: Label) -> Tensor:
-        """Returns the copy, which holds -1 until it arrives."""
-        copy = torch.full(counters.shape, -1, dtype=counters.dtype, device="cpu", pin_memory=counters.is_cuda)
-        self._copies.append((copy.copy_(counters, non_blocking=True), label))
-        return copy
+    def request(self, counters: Tensor, label: Label) -> Reading[Label]:
+        copy, self._spare = self._spare, None
+        if copy is None or copy.shape != counters.shape:
+            with torch.inference_mode(False):
+                copy = torch.empty(counters.shape, dtype=counters.dtype, device="cpu", pin_memory=counters.is_cuda)
+        self._pending.append(reading := Reading(copy.fill_(-1).copy_(counters, non_blocking=True), label))
+        return reading
 
-    def arrived(self) -> list[tuple[list[int], Label]]:
-        """The oldest readings, as far as they are complete. No counter is ever negative."""
-        readings = ((copy.tolist(), label) for copy, label in self._copies)
-        return list(itertools.takewhile(lambda reading: min(reading[0]) >= 0, readings))
+    def arrived(self) -> list[Reading[Label]]:
+        """The oldest readings, as far as they are complete."""
+        return list(itertools.takewhile(Reading.has_arrived, self._pending))
 
-    def take(self) -> list[tuple[list[int], Label]]:
+    def take(self) -> list[Reading[Label]]:
         """Like `arrived`, and forgets them. Freeing pinned memory does call the device."""
         readings = self.arrived()
         for _ in readings:
-            self._copies.popleft()
+            self._spare = self._pending.popleft().copy
         return readings
 
 
@@ -211,8 +225,8 @@ class Arena(BaseArena):
             self._allocate(wanted)
 
     def _take_readings(self) -> None:
-        for counts, whole_pass in self._readings.take():
-            demand = counts[CURSOR] * UNIT_BYTES
+        for reading in self._readings.take():
+            demand, whole_pass = reading.counts[CURSOR] * UNIT_BYTES, reading.label
             if whole_pass:
                 self._demands.append(demand)
                 if self._misses_last():
@@ -247,7 +261,7 @@ def find_arena(handle_or_tag: Tensor) -> BaseArena | None:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return is_cuda(device) and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def read_stats(counters: Tensor, capacity: int, tiles: int) -> ArenaStats:

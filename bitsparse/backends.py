@@ -20,6 +20,7 @@ from .hidden import Hidden, Up
 
 # The Hopper kernels lean on how this compiler lays out shared memory and lowers scalars.
 _TESTED_TRITON = ("3.6", "3.7", "3.8", "3.9")
+FUSED_ROWS = 2048  # With fewer, fusing gains the device little, and takes the host longer.
 
 
 def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: torch.device | str) -> str:
@@ -111,5 +112,5 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
 
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
-    """Below about 2,048 rows fusing gains the device little, and takes the host longer. TMA needs 16-byte rows."""
-    return width % 8 == 0 and rows >= 2048 and rows * hidden >= 3 << 20
+    """TMA needs 16-byte rows."""
+    return width % 8 == 0 and rows >= FUSED_ROWS and rows * hidden >= 3 << 20

@@ -9,44 +9,55 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+CHILDREN, PARAMETERS = "_modules", "_parameters"  # among a module's attributes
 REPLICATE = "_replicate_for_data_parallel"  # the method with which nn.DataParallel copies a module
 scaled_mm = torch._scaled_mm
+current_gpu = getattr(torch._C, "_cuda_getDevice", int)  # which a build without CUDA lacks, and is never asked
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
 
+# Named once, since a small block would feel the lookups.
+_any_autocast = torch._C._is_any_autocast_enabled
+_is_tracing = torch._C._is_tracing
+_graph_task = torch._C._current_graph_task_id
+_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_every = nn.modules.module
+
 
 def is_plain_eager() -> bool:
     """Whether a forward pass runs with no autocast, mode, transform, tracer, recomputation or global hook about."""
-    every, engine = nn.modules.module, torch._C
     return not (
-        engine._is_any_autocast_enabled()
+        _any_autocast()
         or dispatch_modes()
         or in_func_transform()
-        or engine._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-        or engine._current_graph_task_id() != -1
-        or engine._autograd._top_saved_tensors_default_hooks(False)
-        or every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or _graph_task() != -1
+        or _top_saved_hooks(False)
+        or _every._global_forward_hooks
+        or _every._global_forward_pre_hooks
+        or _every._global_backward_hooks
+        or _every._global_backward_pre_hooks
     )
 
 
 def is_plain_backward() -> bool:
     """Whether a backward pass runs with no autocast, mode, transform or compiler about, and makes no graph."""
-    traced = torch.compiler.is_compiling() or dispatch_modes() or in_func_transform()
-    return not (traced or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+    return not (
+        is_dynamo_compiling() or dispatch_modes() or in_func_transform() or is_grad_enabled() or _any_autocast()
+    )
 
 
 def saved_hooks() -> tuple[Callable, Callable] | None:
     """The saved-tensor hooks in force. Only the innermost pair runs."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return _top_saved_hooks(False)
 
 
 def saved_hooks_allowed() -> bool:
@@ -55,7 +66,7 @@ def saved_hooks_allowed() -> bool:
 
 def in_backward() -> bool:
     """Whether autograd is running. A forward that is called then is being recomputed."""
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -69,23 +80,20 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
-@functools.cache
-def is_cuda(device: torch.device) -> bool:
-    """Amid a model's other work, reading `device.type` takes about 10 microseconds, which a small block would feel."""
-    return device.type == "cuda"
+def stream_finder(device: torch.device) -> Callable[[], int]:
+    """Gives the current stream's number, for a tenth of the host time that making a `torch.cuda.Stream` takes.
 
-
-def stream_id(device: torch.device) -> int:
-    """Of the current stream, for a tenth of the host time that making a `torch.cuda.Stream` takes."""
-    return torch._C._cuda_getCurrentRawStream(device.index) if is_cuda(device) else 0
+    That is 0 for a GPU's default stream, and -1 where there are no streams.
+    """
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else lambda: -1
 
 
 def on_current_device(tensor: Tensor) -> bool:
     """Whether Triton would launch where the tensor is."""
-    return not tensor.is_cuda or tensor.get_device() == torch._C._cuda_getDevice()
+    return not tensor.is_cuda or tensor.get_device() == current_gpu()
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -132,10 +140,13 @@ def has_hooks(layer: nn.Module) -> bool:
 
 
 def attributes_as_they_are(layer: nn.Module) -> dict[str, Any]:
-    """Those of the layer's own that hold no tensors. One that gains a hook or a child no longer equals its entry."""
-    watched = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_modules"
-    own = {name: value for name, value in vars(layer).items() if name not in ("_parameters", "_buffers")}
-    return own | {name: dict(own[name]) for name in watched}
+    """The layer's own, less those in which every module keeps its tensors and the details of its hooks.
+
+    A layer that gains a hook or a child no longer equals its entry.
+    """
+    watched = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", CHILDREN
+    own, common = vars(layer), vars(nn.Module()).keys() - {"training"}
+    return {name: own[name] for name in own.keys() - common} | {name: dict(own[name]) for name in watched}
 
 
 def base(tensor: Tensor) -> Tensor:
@@ -146,13 +157,19 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def relaunch(compiled: Any, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-    """Launches a kernel that Triton has launched before. Its profilers' hooks cost host time even when none is set."""
-    if getattr(hooks := sys.modules["triton"].knobs.runtime.launch_enter_hook, "calls", hooks):
-        compiled[programs, 1, 1](*arguments, stream=stream_id(device))
-    else:
-        handles = stream_id(device), compiled.function, compiled.packed_metadata
-        compiled.run(programs, 1, 1, *handles, None, None, None, *arguments)
+def relauncher(compiled: Any, device: torch.device) -> Callable[..., None]:
+    """Launches a kernel that Triton has launched before, given the number of programs and the arguments."""
+    run, handles, stream = compiled.run, (compiled.function, compiled.packed_metadata), stream_finder(device)
+    knobs = sys.modules["triton"].knobs.runtime
+
+    def launch(programs: int, *arguments: Any) -> None:
+        # The profilers' hooks cost host time even when none is set.
+        if getattr(hooks := knobs.launch_enter_hook, "calls", hooks):
+            compiled[programs, 1, 1](*arguments, stream=stream())
+        else:
+            run(programs, 1, 1, stream(), *handles, None, None, None, *arguments)
+
+    return launch
 
 
 def gluon_barrier() -> Callable:

@@ -23,7 +23,8 @@ MISS = -1
 MAX_BYTES = (2**32 - 1) * UNIT_BYTES
 
 # What a pack counts as it goes: units asked for, tiles that found no room, and tiles with a sign bit set.
-CURSOR, MISSED, SIGNED = range(3)
+COUNTERS = 3
+CURSOR, MISSED, SIGNED = range(COUNTERS)
 
 # Values move as integers of their own width, so that no bit pattern changes on the way.
 BITS_DTYPE = {
@@ -75,7 +76,7 @@ def units_for(count: Count, itemsize: int, sign_packing: bool) -> Count:
 
 def new_store(nbytes: int, device: torch.device) -> Store:
     values = torch.empty(nbytes, dtype=torch.uint8, device=device)
-    return Store(values, torch.zeros(3, dtype=torch.int64, device=device))
+    return Store(values, torch.zeros(COUNTERS, dtype=torch.int64, device=device))
 
 
 def roomy_store(tiles: int, dtype: torch.dtype, device: torch.device) -> Store:

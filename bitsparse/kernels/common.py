@@ -1,6 +1,7 @@
 """The format's constants and arithmetic, as kernels see them, and what their launches share."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,6 @@ MISSED = tl.constexpr(format.MISSED)
 SIGNED = tl.constexpr(format.SIGNED)
 
 TRITON_DTYPE = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @triton.jit
@@ -35,14 +34,17 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def launch(
-    kernel: Any, programs: int, arguments: tuple[Any, ...], device: torch.device, form: tuple[Any, ...], **options: int
-) -> None:
+class Launcher:
     """Triton takes five times as long to look a kernel up as to launch it, which a small block would feel.
 
-    `form` names the kernel, and all that its code depends on.
+    `launch(programs, *arguments)` looks it up once, so all its calls must agree in what the kernel's code depends on.
     """
-    if compiled := _compiled.get((device, form)):
-        compat.relaunch(compiled, programs, device, arguments)
-    else:
-        _compiled[device, form] = kernel[programs, 1, 1](*arguments, **options)
+
+    def __init__(self, kernel: Any, device: torch.device, **options: int) -> None:
+        self.launch: Callable[..., None] = functools.partial(self._first, kernel, device, options)
+
+    def _first(
+        self, kernel: Any, device: torch.device, options: dict[str, int], programs: int, *arguments: Any
+    ) -> None:
+        if compiled := kernel[programs, 1, 1](*arguments, **options):  # the interpreter compiles nothing
+            self.launch = compat.relauncher(compiled, device)

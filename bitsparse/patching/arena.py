@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..arena import ArenaStats, BaseArena, Readings, is_capturing, new_tag, read_stats, with_headroom
-from ..format import CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
+from ..arena import ArenaStats, BaseArena, Reading, Readings, is_capturing, new_tag, read_stats, with_headroom
+from ..format import COUNTERS, CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
 from .ledger import Buffer, Call, Ledger, Record
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs
@@ -34,28 +34,28 @@ _OFFLOADED = "saved-tensor hooks, such as offloading, move what it saves but not
 _Label = tuple[int, list[tuple[int, int]]]  # of a reading: its pass's first tiles, and its blocks with their tiles
 
 
-@dataclass(eq=False)
-class _Entry:
+@dataclass(eq=False, slots=True)
+class Entry:
     """A block on a stack. Each has counters of its own, so going back to it needs no work on the device."""
 
     block: int  # the id of its `BlockArena`
     call: Call
     owner: "_Pass"
     store: Store | None  # None once its tag has died
-    mask: weakref.ref[torch.UntypedStorage]
     tiles: int  # of the pass, up to and including this block
+    mask: weakref.ref[torch.UntypedStorage] | None = None  # unless that stands for its tag
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Pass:
     buffer: Buffer
     first_serial: int
     first_tiles: int  # all that is known of a batch when its buffer is allocated
     read_serial: int | None  # of the block up to which the stack was last read; None if it is not to be
     deaths: list[int] = field(default_factory=list)  # since the last block ran, of this pass or one before it
-    stack: list[_Entry] = field(default_factory=list)
-    reading: Tensor | None = None  # the counters of the stack at that time, side by side
-    complete: bool = False  # that reading has arrived, and shows no miss
+    stack: list[Entry] = field(default_factory=list)
+    reading: Reading[_Label] | None = None  # the counters of the stack at that time, side by side
+    complete_serial: int = -1  # of the block up to which a reading has shown no miss
 
 
 class _Demand(NamedTuple):
@@ -65,7 +65,7 @@ class _Demand(NamedTuple):
     first_tiles: int = 1
     nbytes_per_first_tile: float = 0.0
 
-    def merge(self, other: "_Demand") -> "_Demand":
+    def merge(self, other: tuple[int, int, float]) -> "_Demand":
         return _Demand._make(map(max, self, other))
 
     def expected(self, first_tiles: int) -> int:
@@ -79,18 +79,18 @@ class PatchArena:
 
     def __init__(self, device: torch.device, blocks: int) -> None:
         self.device, self._blocks_per_step = device, blocks
-        self._lock = threading.Lock()
-        self._live: dict[int, _Entry] = {}
+        self._lock, self._stream = threading.Lock(), compat.stream_finder(device)
+        self.live: dict[int, Entry] = {}
         self._passes: dict[tuple[int, int], _Pass] = {}  # by thread and stream
         self._latest: Buffer | None = None
         self._readings: Readings[_Label] = Readings()
-        self._epoch = self._last_epoch = _Demand()
+        self._epoch = self._demand = _Demand()  # of this epoch, and of it and the one before
         self._epoch_serial = self._epoch_readings = 0
-        self._taken: dict[int, tuple[list[int], _Label]] = {}  # the latest reading of a pass, by its first block
+        self._taken: dict[int, Reading[_Label]] = {}  # the latest reading of a pass, by its first block
 
     @property
     def nbytes(self) -> int:
-        stores = [store for entry in list(self._live.values()) if (store := entry.store)]
+        stores = [store for entry in list(self.live.values()) if (store := entry.store)]
         return sum({id(store.values): store.values.nbytes for store in stores}.values())
 
     def stats(self) -> ArenaStats:
@@ -99,80 +99,71 @@ class PatchArena:
             return ArenaStats(0, 0, 0, 0, 0)
         return read_stats(self._latest.counters, self._latest.capacity, self._latest.tiles)
 
-    def reserve(self, block: int, call: Call, mask: Tensor, tag: Tensor | None, dtype: torch.dtype) -> Store:
-        storage = mask.untyped_storage()
+    def reserve(self, block: int, call: Call, tag: Tensor, recomputing: torch.dtype | None) -> Entry:
+        """`recomputing` is the block's type, if a checkpoint is running it again."""
+        serial, live = call.serial, self.live
         with self._lock:
-            owner, store, tiles = self._place(block, call, dtype)
-            entry = _Entry(block, call, owner, store, weakref.ref(storage), tiles)
-            self._live[call.serial] = entry
-            if owner.read_serial is not None:
-                owner.stack.append(entry)
-            call.buffer = self._latest = owner.buffer
-            call.counters = owner.buffer.counters = store.counters
-            owner.buffer.tiles = tiles
-
-        serial, live, deaths = call.serial, self._live, owner.deaths
+            entry = live[serial] = self._place(block, call, recomputing)
+            assert entry.store is not None
+            call.buffer = self._latest = buffer = entry.owner.buffer
+            call.counters = buffer.counters = entry.store.counters
+            buffer.tiles, deaths = entry.tiles, entry.owner.deaths
 
         def free(_: object) -> None:
             live.pop(serial).store = None
             deaths.append(serial)
 
         # Autograd and the compiler save other tensor objects than this one, but they share its storage.
-        call.witness = weakref.ref(storage if tag is None else tag.untyped_storage(), free)
-        return store
+        call.witness = weakref.ref(tag.untyped_storage(), free)
+        return entry
 
-    def look_up(self, serial: int) -> tuple[Store, bool] | None:
-        entry = self._live.get(serial)
-        if entry is None or (store := entry.store) is None:
+    def reopen(self, entry: Entry) -> tuple[Store, bool] | None:
+        """The store, if it still has the values, and `Tiles.complete`."""
+        store, owner, call = entry.store, entry.owner, entry.call
+        if store is None:
             return None
-        entry.call.reached = True
-        if entry.mask() is None:
-            entry.call.offloaded, entry.call.remark = True, _OFFLOADED
-        if is_capturing(self.device):
-            return store, False
-        owner = entry.owner
-        with self._lock:
-            self._request_reading(owner, serial)
-            # When the GPU waits for the host, the reading is here in time to save the pass's other blocks a launch.
-            if not owner.complete and owner.reading is not None:
-                owner.complete = not any(owner.reading.tolist()[MISSED :: store.counters.numel()])
-            return store, owner.complete
+        call.reached = True
+        if call.serial > owner.complete_serial and not (self._stream() and is_capturing(self.device)):
+            with self._lock:
+                self._request_reading(owner, call.serial)
+                # When the GPU waits for the host, the reading is here in time to save the pass's blocks a launch.
+                if owner.reading and owner.reading.has_arrived() and not any(owner.reading.counts[MISSED::COUNTERS]):
+                    owner.complete_serial = owner.read_serial or 0
+        return store, call.serial <= owner.complete_serial
 
-    def _place(self, block: int, call: Call, dtype: torch.dtype) -> tuple[_Pass, Store, int]:
-        """The pass that a call joins, its store, and the tiles of that pass with it."""
-        if is_capturing(self.device):
+    def _place(self, block: int, call: Call, recomputing: torch.dtype | None) -> Entry:
+        if (stream := self._stream()) and is_capturing(self.device):  # the default stream cannot be captured
             # A replay runs no Python, and graphs may be replayed one without the other. So the block gets a buffer of
             # its own from the graph's memory, sized by the warm-up.
-            store = new_store(with_headroom(int(self._bytes_per_tile(block) * call.tiles)), self.device)
-            return _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None), store, call.tiles
-        if compat.in_backward():  # A checkpoint is recomputing, and its backward comes next.
-            store = roomy_store(call.tiles, dtype, self.device)
-            return _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None), store, call.tiles
+            capacity = with_headroom(int(self._bytes_per_tile(block) * call.tiles))
+            return _alone(block, call, new_store(capacity, self.device))
+        if recomputing:  # Its backward comes next.
+            return _alone(block, call, roomy_store(call.tiles, recomputing, self.device))
 
-        lane = threading.get_ident(), compat.stream_id(self.device)
-        current = self._passes.get(lane)
+        current = self._passes.get(lane := (threading.get_ident(), stream))
+        if current and current.deaths and current.stack:
+            self._rewind(current, call.serial)
         # Another thread, or the garbage collector, may end the top block at any moment.
-        if current and self._rewind(current, call.serial) and (below := current.stack[-1].store):
+        if current and current.stack and (below := (top := current.stack[-1]).store):
             call.below = below.counters
-            return current, Store(below.values, below.counters.clone()), current.stack[-1].tiles + call.tiles
+            entry = Entry(block, call, current, Store(below.values, below.counters.clone()), top.tiles + call.tiles)
+        else:
+            self._learn(call.serial)
+            capacity = with_headroom(self._demand.expected(call.tiles))
+            self._passes = {key: other for key, other in self._passes.items() if any(e.store for e in other.stack)}
+            self._passes[lane] = _Pass(Buffer(capacity), call.serial, call.tiles, -1, current.deaths if current else [])
+            entry = Entry(block, call, self._passes[lane], new_store(capacity, self.device), call.tiles)
+        entry.owner.stack.append(entry)
+        return entry
 
-        self._learn(call.serial)
-        capacity = with_headroom(self._epoch.merge(self._last_epoch).expected(call.tiles))
-        self._passes = {key: other for key, other in self._passes.items() if any(entry.store for entry in other.stack)}
-        self._passes[lane] = _Pass(Buffer(capacity), call.serial, call.tiles, -1, current.deaths if current else [])
-        return self._passes[lane], new_store(capacity, self.device), call.tiles
-
-    def _rewind(self, current: _Pass, serial: int) -> bool:
-        """Takes the dead blocks off the stack, and says whether the pass goes on."""
-        if not (current.deaths and current.stack):
-            return bool(current.stack)
+    def _rewind(self, current: _Pass, serial: int) -> None:
+        """Takes the dead blocks off the stack, or all of them if the pass is not to go on."""
         self._request_reading(current, current.stack[-1].call.serial)
         dead = {current.deaths.pop() for _ in range(len(current.deaths))}
         while current.stack and current.stack[-1].call.serial in dead:
             dead.remove(current.stack.pop().call.serial)
         if dead or serial - current.first_serial > _PINNED_STEPS * self._blocks_per_step:
             current.stack.clear()
-        return bool(current.stack)
 
     def _request_reading(self, current: _Pass, serial: int) -> None:
         """Of the stack up to this block. One above it may still be packing, in another thread."""
@@ -181,35 +172,37 @@ class PatchArena:
             counters = torch.cat([entry.call.counters for entry in entries if entry.call.counters is not None])
             label = current.first_tiles, [(entry.block, entry.call.tiles) for entry in entries]
             current.read_serial, current.reading = serial, self._readings.request(counters, label)
-            current.complete = False
 
     def _learn(self, serial: int) -> None:
         """Takes in the readings that have arrived."""
         for reading in self._readings.take():
-            counts, (first_tiles, blocks) = reading
+            first_tiles, blocks = reading.label
             self._taken.pop(blocks[0][0], None)  # so that the newest comes last
             self._taken[blocks[0][0]] = reading
             # Under a compiled checkpoint every layer is a pass, so an epoch is counted in blocks as well as in passes.
             elapsed = serial - self._epoch_serial
             if self._epoch_readings >= _EPOCH_STEPS and elapsed >= _EPOCH_STEPS * self._blocks_per_step:
-                self._last_epoch, self._epoch = self._epoch, _Demand()
+                self._demand, self._epoch = self._epoch, _Demand()
                 self._epoch_serial, self._epoch_readings = serial, 0
-            nbytes = _cursors(counts, len(blocks))[-1]
-            self._epoch = self._epoch.merge(_Demand(nbytes, first_tiles, nbytes / first_tiles))
+            nbytes = reading.counts[CURSOR - COUNTERS] * UNIT_BYTES
+            latest = nbytes, first_tiles, nbytes / first_tiles
+            self._epoch, self._demand = self._epoch.merge(latest), self._demand.merge(latest)
             self._epoch_readings += 1
 
     def _bytes_per_tile(self, block: int) -> float:
         """In the latest reading that has this block: the most, if it ran several times."""
-        for counts, (_, blocks) in reversed([*self._taken.values(), *self._readings.arrived()]):
-            spans = zip(blocks, itertools.pairwise([0, *_cursors(counts, len(blocks))]), strict=True)
+        for reading in reversed([*self._taken.values(), *self._readings.arrived()]):
+            ends = [units * UNIT_BYTES for units in reading.counts[CURSOR::COUNTERS]]
+            spans = zip(reading.label[1], itertools.pairwise([0, *ends]), strict=True)
             if shares := [(end - start) / tiles for (other, tiles), (start, end) in spans if other == block]:
                 return max(shares)
         return 0
 
 
-def _cursors(counts: list[int], blocks: int) -> list[int]:
-    """In bytes, from the counters of several blocks side by side."""
-    return [units * UNIT_BYTES for units in counts[CURSOR :: len(counts) // blocks]]
+def _alone(block: int, call: Call, store: Store) -> Entry:
+    """In a pass of its own, which is never read."""
+    owner = _Pass(Buffer(store.values.nbytes), call.serial, call.tiles, None)
+    return Entry(block, call, owner, store, call.tiles)
 
 
 class Arenas:
@@ -233,29 +226,26 @@ class BlockArena(BaseArena):
         super().__init__()
         self.arenas, self.record = arenas, Record(arenas.ledger)
 
-    def reserve(self, serial: int, mask: Tensor, x: Tensor, tag: Tensor | None = None) -> Store:
-        """For the call with this number. If it saves no tag, its mask stands for one."""
+    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
         rows, width = x.shape
-        call = Call(serial, rows, width, mask.shape[0])
-        store = self.arenas.on(x.device).reserve(self._id, call, mask, tag, x.dtype)
-        if compat.in_backward():
+        call = Call(next(self.arenas.serials), rows, width, mask.shape[0])
+        tag, recomputing = new_tag(self._id, call.serial), compat.in_backward()
+        entry = self.arenas.on(x.device).reserve(self._id, call, tag, x.dtype if recomputing else None)
+        entry.mask = weakref.ref(mask.untyped_storage())
+        if recomputing:
             self.record.note_checkpoint()
         else:
             self.record.add(call)
-        return store
-
-    def _reserve(self, mask: Tensor, x: Tensor) -> tuple[Store, Tensor]:
-        tag = new_tag(self._id, serial := next(self.arenas.serials))
-        return self.reserve(serial, mask, x, tag), tag
+        assert entry.store is not None
+        return entry.store, tag
 
     def _lookup(self, tag: Tensor) -> tuple[Store, bool] | None:
-        return self.look_up(tag.tolist()[1])
-
-    def look_up(self, serial: int) -> tuple[Store, bool] | None:
-        ledger = self.arenas.ledger
+        ledger, serial = self.arenas.ledger, tag.tolist()[1]
         ledger.note_backward()
         for arena in list(self.arenas.by_device.values()):
-            if found := arena.look_up(serial):
+            if (entry := arena.live.get(serial)) and (found := arena.reopen(entry)):
+                if entry.mask and entry.mask() is None:
+                    entry.call.offloaded, entry.call.remark = True, _OFFLOADED
                 return found
         if call := self.record.find(serial):
             call.reached, call.lost, call.offloaded, call.remark = True, True, True, _LOST

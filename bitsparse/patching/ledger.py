@@ -44,7 +44,7 @@ class Buffer:
     tiles: int = 0  # likewise
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One run of a block. The fused path fills in its tiles, and the hook path the bytes that it saw."""
 

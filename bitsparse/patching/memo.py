@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import compat
-from ..backends import fused_backend, tile_backend
+from ..backends import FUSED_ROWS, fused_backend
 from ..ops import block
 from .arena import BlockArena
 from .ledger import RowBytes
@@ -24,58 +24,54 @@ _OF_PARAMETER = operator.attrgetter("dtype", "device", "layout", "shape", "requi
 
 
 class Memo(NamedTuple):
-    """It names the layers, and so keeps no replaced weight alive."""
+    """It knows the layers by their places, and so keeps no replaced weight alive."""
 
-    up: str
-    down: str
+    places: tuple[int, int]  # of the up and the down projection
     form: Form
     reason: str
     row_bytes: tuple[RowBytes, ...]
     facts: list[Any]
     attributes: Sequence[ItemsView[str, Any]]  # of each layer
 
-    def run(self, module: nn.Module, x: Any, arena: BlockArena) -> Tensor | None:
+    def run(self, module: nn.Module, x: Any) -> Tensor | None:
         """The block's output, if this call is like the one that was remembered. Only for `compat.is_plain_eager`."""
-        layers = compat.children(module)
+        places, form, reason, row_bytes, known, attributes = self
         try:
-            parameters = _parameters(layers[self.up], layers[self.down])
-            own: list[Any] = [*map(vars, layers.values())]
             *leading, width = x.shape
-            if _facts(module, layers, own, x, width, parameters) != self.facts or 0 in leading:
+            facts, own, parameters = _look(module, places, x, width)
+            if facts != known or not all(map(operator.le, attributes, map(dict.items, own))):
                 return None
-            if not all(map(operator.le, self.attributes, map(dict.items, own))):
-                return None
-        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):  # something is missing, or not plain
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):  # something is missing, or not plain
             return None
-        arena.record.route("fused", self.reason, self.row_bytes)
         rows = x.reshape(-1, width)
-        if fused_backend(rows, parameters[0]) or not compat.on_current_device(x):
-            return block(rows, *parameters, arena.handle, self.form.squared, False).view(*leading, -1)
-        return small_block(rows, *parameters, arena, self.form).view(*leading, -1)
+        if not (count := rows.shape[0]):
+            return None
+        form.block.record.route("fused", reason, row_bytes)
+        if count >= FUSED_ROWS and fused_backend(rows, parameters[0]):
+            return block(rows, *parameters, form.block.handle, form.squared, False).view(*leading, -1)
+        return small_block(rows, *parameters, form, count).view(*leading, -1)
 
 
-def remember(module: nn.Module, plan: Plan, row_bytes: tuple[RowBytes, ...]) -> Memo | None:
+def remember(module: nn.Module, plan: Plan, row_bytes: tuple[RowBytes, ...], arena: BlockArena) -> Memo | None:
     """Of a plan that has run."""
     chain, x, layers = plan.stages[0], plan.x, compat.children(module)
     if len(plan.stages) > 1 or not isinstance(chain, Chain):
         return None
     if any(side.casts_weight or side.casts_bias or side.adapter for side in (chain.up, chain.down)):
         return None
-    if not (chain.up.weight.requires_grad and x.numel() and chain.down.weight.numel()):
+    if not (chain.up.weight.requires_grad and x.numel() and chain.down.weight.numel() and compat.on_current_device(x)):
         return None
     if any(layer is None or compat.children(layer) or compat.has_hooks(layer) for layer in layers.values()):
         return None
-    owners = [[name for name in layers if _owns(layers[name], side.weight)] for side in chain[:2]]
-    if [len(names) for names in owners] != [1, 1]:
+    owners = [[at for at, layer in enumerate(layers.values()) if _owns(layer, side.weight)] for side in chain[:2]]
+    if [len(found) for found in owners] != [1, 1]:
         return None
-    (up,), (down,) = owners
-    parameters = _parameters(layers[up], layers[down])
+    facts, _, parameters = _look(module, places := (owners[0][0], owners[1][0]), x, x.shape[-1])
     if parameters[2] is not chain.up.bias or parameters[3] is not chain.down.bias:  # a layer ignores its bias
         return None
-    form = Form(chain.activation == "relu2", tile_backend(chain.down.weight))  # which has the hidden width and type
-    facts = _facts(module, layers, [*map(vars, layers.values())], x, x.shape[-1], parameters)
+    form = Form(arena, chain.up.weight, chain.activation == "relu2")
     attributes = [compat.attributes_as_they_are(layer).items() for layer in layers.values()]
-    return Memo(up, down, form, plan.reason, row_bytes, facts, attributes)
+    return Memo(places, form, plan.reason, row_bytes, facts, attributes)
 
 
 def _owns(layer: nn.Module, weight: Tensor) -> bool:
@@ -85,16 +81,15 @@ def _owns(layer: nn.Module, weight: Tensor) -> bool:
     return not computed and compat.parameters(layer).get("weight") is weight
 
 
-def _parameters(up: nn.Module, down: nn.Module) -> tuple[Any, ...]:
-    first, second = compat.parameters(up), compat.parameters(down)
-    return first["weight"], second["weight"], first.get("bias"), second.get("bias")
-
-
-def _facts(
-    module: nn.Module, layers: dict[str, Any], own: list[Any], x: Tensor, width: int, parameters: tuple[Any, ...]
-) -> list[Any]:
+def _look(module: nn.Module, places: tuple[int, int], x: Tensor, width: int) -> tuple[list[Any], list[Any], tuple]:
+    """The facts that a plan rests on, each layer's attributes, and the two weights and biases."""
+    layers = vars(module)[compat.CHILDREN]
+    own: list[Any] = [*map(vars, layers.values())]
+    up, down = own[places[0]][compat.PARAMETERS], own[places[1]][compat.PARAMETERS]
+    parameters = up["weight"], down["weight"], up.get("bias"), down.get("bias")
     kinds = type(module), *map(type, layers.values())
-    facts = [type(x), _OF_TENSOR(x), width, *layers, *map(len, own), kinds, *map(_OF_CLASS, kinds)]
+    facts = [type(x), _OF_TENSOR(x), x.is_cuda and compat.current_gpu(), width]
+    facts += *layers, *map(len, own), kinds, *map(_OF_CLASS, kinds)
     for parameter in parameters:
         facts += (parameter is None or (type(parameter), _OF_PARAMETER(parameter)),)
-    return facts
+    return facts, own, parameters

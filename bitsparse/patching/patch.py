@@ -87,7 +87,7 @@ class PatchedForward:
 
     def join(self, block: Block, arenas: Arenas) -> None:
         if arenas is not self.arenas:
-            self.arenas, self.arena = arenas, BlockArena(arenas)
+            self.arenas, self.arena, self.memo = arenas, BlockArena(arenas), None
         self.block = block
 
     @property
@@ -107,14 +107,14 @@ class PatchedForward:
         return types.MethodType(forward, self)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, record = self.module(), self.arena.record
+        module = self.module()
         if not (self.enabled and torch.is_grad_enabled()):
             return self.own_forward(module, args, kwargs)
-        eager = not torch.compiler.is_compiling()
-        plain = eager and compat.is_plain_eager()
-        if plain and (memo := self.memo) is not None and len(args) == 1 and not kwargs:
-            if (output := memo.run(module, args[0], self.arena)) is not None:
-                return output
+        # Any other compiler has a dispatch mode in force.
+        plain = not torch.compiler.is_dynamo_compiling() and compat.is_plain_eager() and len(args) == 1 and not kwargs
+        if plain and (memo := self.memo) is not None and (output := memo.run(module, args[0])) is not None:
+            return output
+        eager, record = not torch.compiler.is_compiling(), self.arena.record
         if _is_transformed():
             return self.own_forward(module, args, kwargs)
         # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
@@ -154,7 +154,7 @@ class PatchedForward:
                 x = stage(x)
         compat.with_side_effects(self.arena.record.route, "fused", plan.reason, tuple(row_bytes))
         if remembers:
-            self.memo = remember(module, plan, tuple(row_bytes))
+            self.memo = remember(module, plan, tuple(row_bytes), self.arena)
         return x
 
     def install(self) -> None:

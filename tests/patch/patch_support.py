@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import sys
 import weakref
 from unittest import mock
 
@@ -13,8 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import bitsparse
 from bitsparse import keeping, lora, ops, routed
-from bitsparse.format import Tiles
-from bitsparse.patching import small
+from bitsparse.patching.arena import PatchArena
 from bitsparse.patching.patch import patches
 
 WIDTH, HIDDEN, VOCAB = 32, 192, 50
@@ -188,13 +188,17 @@ def recomputed_tiles():
         assert not (tiles.complete and counts[-1])
         return tiles
 
-    def small_tiles(*fields, **known):
-        return count(Tiles(*fields, **known)) if known else Tiles(*fields)
+    def count_small(arena, entry, reopen=PatchArena.reopen):
+        found = reopen(arena, entry)
+        if found and sys._getframe(1).f_globals["__name__"].endswith(".small"):  # the op's are counted already
+            counts.append(entry.call.fused_figures(read=True)[1])
+            assert not (found[1] and counts[-1])
+        return found
 
     with contextlib.ExitStack() as stack:
         for block in ops, lora, routed:
             stack.enter_context(mock.patch.object(block, "reopen", lambda *kept: count(keeping.reopen(*kept))))
-        stack.enter_context(mock.patch.object(small, "Tiles", small_tiles))
+        stack.enter_context(mock.patch.object(PatchArena, "reopen", count_small))
         yield counts
 
 

@@ -1,16 +1,19 @@
 """The tile operations as kernels of their own, one warp a tile. They have the signatures of `reference`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...format import Tiles
+from ...format import Store, Tiles
 from ...hidden import Hidden
 from ...matmul import ptx
 from ...matmul.tiles import STAGE_BYTES, Tile, load, locate
-from ..common import CURSOR, MISS, SIGNED, as_unsigned, launch
+from ..common import CURSOR, MISS, SIGNED, Launcher, as_unsigned
 from ..portable import recompute_and_differentiate
 from . import warp
 
@@ -84,17 +87,11 @@ def unpack_kernel(hidden: Hidden, cache: warp.Cache, rows: gl.int32, COLUMNS: gl
 
 
 def pack(matrix: Tensor, tiles: Tiles) -> None:
-    _launch_pack(matrix, tiles, activate=False, squared=False)
+    packer(*_kind(matrix), False, False, tiles.sign_packing)(matrix, matrix.shape[0], *tiles[:3])
 
 
 def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
-    _launch_pack(z, tiles, activate=True, squared=squared)
-
-
-def _launch_pack(matrix: Tensor, tiles: Tiles, activate: bool, squared: bool) -> None:
-    rows, columns = matrix.shape
-    arguments = matrix, warp.cache_of(tiles), rows, columns, activate, squared
-    _launch(pack_kernel, _STAGES.value, matrix, arguments, ("pack", activate, squared))
+    packer(*_kind(z), True, squared, tiles.sign_packing)(z, z.shape[0], *tiles[:3])
 
 
 def unpack(matrix: Tensor, tiles: Tiles) -> None:
@@ -103,19 +100,51 @@ def unpack(matrix: Tensor, tiles: Tiles) -> None:
 
 
 def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
-    # With no gradient to read the kernel mostly writes, and memory takes that faster from fewer warps.
-    warps = 2 if hidden.grad is None else _STAGES.value
+    assert hidden.scaled is None
     like, (activation, grad, sums) = hidden.like, hidden.tensors
-    arguments = warp.operands_of(hidden), warp.cache_of(tiles), *like.shape
-    form = "unpack", activation is None, grad is None, sums is None, hidden.squared
-    _launch(unpack_kernel, warps, like, arguments, form)
+    given = activation is not None, grad is not None, sums is not None
+    run = unpacker(*_kind(like), given, hidden.squared, tiles.sign_packing)
+    run(activation, grad, sums, like.shape[0], *tiles[:3])
 
 
-def _launch(kernel: Any, warps: int, like: Tensor, arguments: tuple[Any, ...], form: tuple[Any, ...]) -> None:
-    """`form` is what the kernel's code depends on, besides the matrix's type and width and the cache.
+def _kind(matrix: Tensor) -> tuple[int, torch.dtype, torch.device]:
+    """What the kernels' code depends on. Alignment plays no part, since every wide access is written out."""
+    return matrix.shape[1], matrix.dtype, matrix.device
 
-    Alignment plays no part, since every wide access is written out.
-    """
-    _, cache, rows, columns = arguments[:4]
-    form += like.dtype, columns, cache.SIGN_PACKING.value, cache.nbytes < 2**31
-    launch(kernel, -(-((rows + 63) // 64 * columns // 64) // warps), arguments, like.device, form, num_warps=warps)
+
+@functools.cache
+def packer(
+    columns: int, dtype: torch.dtype, device: torch.device, activate: bool, squared: bool, sign_packing: bool
+) -> Callable[..., None]:
+    """Packs any matrix of this kind. A caller that keeps it spares the host all lookups."""
+    warps, across, signs = _STAGES.value, columns // 64, gl.constexpr(sign_packing)
+    launchers = _launchers(pack_kernel, device, warps)
+
+    def run(matrix: Tensor, rows: int, mask: Tensor, prefix: Tensor, store: Store) -> None:
+        cache = warp.Cache(mask, prefix, *store, nbytes := store.values.nbytes & -16, signs)
+        programs = -(-((rows + 63) // 64 * across) // warps)
+        launchers[nbytes >= 2**31].launch(programs, matrix, cache, rows, columns, activate, squared)
+
+    return run
+
+
+@functools.cache
+def unpacker(
+    columns: int, dtype: torch.dtype, device: torch.device, given: tuple[bool, ...], squared: bool, sign_packing: bool
+) -> Callable[..., None]:
+    """Like `packer`. `given` says which of `Hidden.tensors` the calls have."""
+    # With no gradient to read the kernel mostly writes, and memory takes that faster from fewer warps.
+    warps, across = _STAGES.value if given[1] else 2, columns // 64
+    launchers, square, signs = _launchers(unpack_kernel, device, warps), *map(gl.constexpr, (squared, sign_packing))
+
+    def run(activation: Any, grad: Any, sums: Any, rows: int, mask: Tensor, prefix: Tensor, store: Store) -> None:
+        cache = warp.Cache(mask, prefix, *store, nbytes := store.values.nbytes & -16, signs)
+        programs = -(-((rows + 63) // 64 * across) // warps)
+        launchers[nbytes >= 2**31].launch(programs, Hidden(activation, grad, sums, square), cache, rows, columns)
+
+    return run
+
+
+def _launchers(kernel: Any, device: torch.device, warps: int) -> tuple[Launcher, Launcher]:
+    """For stores whose size Triton passes in 32 bits, and in 64."""
+    return Launcher(kernel, device, num_warps=warps), Launcher(kernel, device, num_warps=warps)

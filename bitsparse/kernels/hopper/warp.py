@@ -28,16 +28,13 @@ class Cache(NamedTuple):
     SIGN_PACKING: gl.constexpr
 
 
-_FLAGS = {False: gl.constexpr(False), True: gl.constexpr(True)}
-
-
 def cache_of(packed: Tiles) -> Cache:
     values, counters = packed.store
-    return Cache(packed.mask, packed.prefix, values, counters, values.nbytes & -16, _FLAGS[packed.sign_packing])
+    return Cache(packed.mask, packed.prefix, values, counters, values.nbytes & -16, gl.constexpr(packed.sign_packing))
 
 
 def operands_of(hidden: Hidden) -> Hidden:
-    return Hidden(*hidden.tensors, _FLAGS[hidden.squared], hidden.scaled)
+    return Hidden(*hidden.tensors, gl.constexpr(hidden.squared), hidden.scaled)
 
 
 @gluon.jit
