@@ -16,6 +16,16 @@ def block(device):
     return make_block(128, 8, 64, torch.float32, device)[0]
 
 
+def test_a_reading_stays_as_it_arrived_when_its_memory_is_used_again():
+    readings = bitsparse.arena.Readings()
+    with torch.inference_mode():
+        first = readings.request(torch.tensor([7, 1, 0]), "first")
+    assert readings.take() == [first]
+    second = readings.request(torch.tensor([5, 0, 0]), "second")
+    assert second.copy is first.copy and readings.arrived() == [second]
+    assert first.has_arrived() and (first.counts, second.counts) == ([7, 1, 0], [5, 0, 0])
+
+
 def run(block, arena, passes=1, reset=True):
     """Returns the last pass's stats, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:

@@ -74,6 +74,11 @@ def lm_loss(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
+class Squared(nn.Module):
+    def forward(self, x):
+        return x.relu().square()
+
+
 def mlp(*between):
     return nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.ReLU(), *between, nn.Linear(HIDDEN, WIDTH))
 

@@ -1,6 +1,7 @@
 """The self-resetting arena under loops of every shape. Needs only torch."""
 
 import copy
+import random
 from unittest import mock
 
 import pytest
@@ -25,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bitsparse
 from bitsparse import reference
+from bitsparse.arena import Reading
 
 CPU = torch.device("cpu")
 
@@ -129,6 +131,22 @@ def test_retained_graph_survives_later_passes():
     with recomputed_tiles() as counts:
         assert_equal_gradients(gradients(model, loss), gradients(dense, loss_of(dense, seed=5)))
     assert counts == [0, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_graphs_in_any_order_with_readings_that_come_late(seed, monkeypatch):
+    chance, has_arrived = random.Random(seed), Reading.has_arrived
+    monkeypatch.setattr(Reading, "has_arrived", lambda own: (own.counts or chance.random() < 0.6) and has_arrived(own))
+    (dense, model), waiting = pair(stack()), []
+    with recomputed_tiles() as counts:
+        for step in range(60):
+            x, first = rows(chance.choice([64, 100]), step) * chance.choice([0, 1, 1]), chance.randrange(3)
+            waiting.append([each[first:](x).square().sum() for each in (model, dense)])
+            while waiting and chance.random() < 0.55:
+                ours, theirs = waiting.pop(chance.randrange(len(waiting)))
+                if chance.random() < 0.8:  # or else it is abandoned
+                    assert_equal_gradients(gradients(model, ours), gradients(dense, theirs))
+    assert any(counts) and not all(counts)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from patch_support import (
     HIDDEN,
     WIDTH,
+    Squared,
     assert_equal_gradients,
     compare,
     fused_calls,
@@ -33,11 +34,6 @@ from bitsparse.patching import arena as patch_arena
 from bitsparse.patching import memo
 
 pytestmark = pytest.mark.filterwarnings("ignore:The BitSparse patch")
-
-
-class Squared(nn.Module):
-    def forward(self, x):
-        return x.relu().square()
 
 
 class Block(nn.Module):
