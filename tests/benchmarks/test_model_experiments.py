@@ -46,9 +46,15 @@ def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
     weights, batch = gpt.load_weights(settings, toy["init_from"], CPU), gpt.as_rows(gpt.text(settings, 32, CPU), 2, 16)
     model, other = (gpt.build(settings, "lean_bitsparse", weights, CPU) for _ in range(2))
     assert model.proj.weight.data_ptr() == other.proj.weight.data_ptr()
-    gpt.set_arena(model, 2**20)
+
+    def give_arena(arm, nbytes):
+        gpt.set_arena(arm, nbytes)
+        for _ in range(2):  # the second reset allocates the 24 bytes into which the host reads the counters
+            gpt.one_pass(arm, batch)
+
+    give_arena(model, 2**20)
     alone = gpt.memory_of_pass(model, batch)["peak_mib"]
-    gpt.set_arena(other, 2**23)
+    give_arena(other, 2**23)
     assert gpt.memory_of_pass(model, batch)["peak_mib"] == alone
     assert gpt.memory_of_pass(other, batch)["peak_mib"] == alone + 7
 
