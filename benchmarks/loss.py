@@ -148,16 +148,6 @@ def train(planned: list[Trial], settings: Settings, gpus: int) -> Iterator[Resul
         raise Refusal(f"{len(failed)} sweep(s) failed; see {failed[0]}, then pass --resume true")
 
 
-def earlier_results(others: list[Trial], folder: Path) -> list[Result]:
-    """What the record in a folder holds of these trials, with the command that measured it."""
-    if not (others and (folder / "results.json").exists()):
-        return []
-    old, wanted = plot.read_results(folder), {(trial.arm, trial.settings.seed) for trial in others}
-    origin = {"measured_by": {key: old[key] for key in ("gpu", "torch", "triton", "commit", "command")}}
-    rows = [row for row in plot.select(old["rows"], kind="run") if (row["arm"], row["seed"]) in wanted]
-    return [(origin | row, {name: (folder / name).read_bytes() for name in row.get("files", ())}) for row in rows]
-
-
 def differences(runs: list[plot.Row], arms: Sequence[str]) -> Iterator[plot.Row]:
     """Each arm against each one before it."""
     losses: dict[str, dict[int, Any]] = {
@@ -228,19 +218,16 @@ def measure(settings: Settings, argv: Sequence[str] | None) -> None:
     most = max((trial.settings for trial in planned), key=lambda run: run.steps * run.batch_tokens)
     fineweb.fetch_needed(most.train_files, most.val_files, most.steps, most.batch_tokens)
     sweep.check(planned, gpus)
-    kept = earlier_results([trial for trial in everything if trial not in planned], Path(settings.out_dir))
+    others = {(trial.arm, trial.settings.seed) for trial in everything if trial not in planned}
     with Record("loss", settings, draw, argv) as record:
         if settings.at_once > 1 or not settings.timed:
             record.note("The runs shared the GPU, so the times in their logs and metrics mean nothing.")
-        if kept:
-            record.note("Runs with measured_by come from an earlier command, which that field names.")
-        for result in train(planned, settings, gpus):
-            for row, files in [*kept, result]:  # the old record is whole until there is something new
-                record.claim(*(name for name in files if name not in record.results["files"]))
-                record.add(row)
-                for name, content in files.items():
-                    record.write(name, content)
-            kept = []
+        record.keep(lambda row: (row["arm"], row.get("seed")) in others)
+        for row, files in train(planned, settings, gpus):
+            record.claim(*(name for name in files if name not in record.results["files"]))
+            record.add(row)
+            for name, content in files.items():
+                record.write(name, content)
         for row in list(differences(record.rows, [*settings.arms, *settings.first_seed_arms])):
             record.add(row)
 

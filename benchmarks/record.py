@@ -44,7 +44,10 @@ class Record:
         self._folder, self._draw, self._began = Path(settings.out_dir), draw, time.monotonic()
         self._log: list[str] = []
         self._errors = 0
-        self._old_files = plot.read_results(self._folder)["files"] if (self._folder / "results.json").exists() else []
+        self._old = plot.read_results(self._folder) if (self._folder / "results.json").exists() else {}
+        self._old_files: list[str] = self._old.get("files", [])
+        self._kept_rows: list[plot.Row] = []
+        self._kept_files: dict[str, bytes] = {}
         self.results: plot.Results = {
             "experiment": name,
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none (CPU)",
@@ -89,9 +92,19 @@ class Record:
         self.results["notes"].append(text)
         self.say(f"note: {text}")
 
+    def keep(self, wanted: Callable[[plot.Row], bool]) -> None:
+        """Carry these rows of the old record over, with their `files`. Call it before the first new row."""
+        origin = {"measured_by": {key: self._old.get(key) for key in ("gpu", "torch", "triton", "commit", "command")}}
+        self._kept_rows = [origin | row for row in self._old.get("rows", ()) if wanted(row)]
+        names = dict.fromkeys(name for row in self._kept_rows for name in row.get("files", ()))
+        self._kept_files = {name: (self._folder / name).read_bytes() for name in names}
+        self.claim(*names)
+        if self._kept_rows:
+            self.note("Rows with measured_by come from an earlier command, which that field names.")
+
     def add(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the stored row, for `amend`."""
-        self.rows.append({})
+        self.rows.extend([{}] if self.rows else [*self._kept_rows, {}])
         self.amend(self.rows[-1], row)
         return self.rows[-1]
 
@@ -129,6 +142,8 @@ class Record:
     def _save(self) -> None:
         while self._old_files:
             (self._folder / Path(self._old_files.pop()).name).unlink(missing_ok=True)
+        while self._kept_files:
+            self.write(*self._kept_files.popitem())
         self.write("results.json", f"{json.dumps(self.results, indent=1)}\n".encode())
         self.write("log.txt", "".join(f"{line}\n" for line in self._log).encode())
 

@@ -2,12 +2,12 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from matplotlib.axes import Axes
@@ -29,12 +29,25 @@ OPTIMIZER_ARMS = "optimizer_one_at_a_time", "optimizer"
 @dataclass(frozen=True)
 class Settings(cases.Settings):
     arms: tuple[gpt.Arm, ...] = setting(("original", "checkpoint", "bitsparse"), "arms to measure")
+    only: tuple[Literal[gpt.Arm, cases.Name], ...] = setting(
+        (), "measure just these arms and cases beside the original, and keep the record's rows of the others"
+    )
     few_rows: int = setting(8, "rows of the second pass, which gives the MiB per token", least=1)
     out_dir: str = setting("records/step", "folder of the record")
 
     def __post_init__(self) -> None:
         if self.few_rows >= self.rows:
             raise Refusal(f"few_rows {self.few_rows} is not below rows {self.rows}; lower it")
+        if unknown := set(self.only) - {*self.arms, *self.cases}:
+            raise Refusal(f"only names {min(unknown)}, which is in neither --arms nor --cases; add it there")
+
+    def left_out(self) -> Set[str]:
+        return {*self.arms, *self.cases} - {"original", *self.only} if self.only else set()
+
+    def narrowed(self) -> "Settings":
+        """With just the arms and cases that are to be measured."""
+        arms = tuple(arm for arm in self.arms if arm not in self.left_out())
+        return replace(self, arms=arms, cases=tuple(name for name in self.cases if name not in self.left_out()))
 
     def compiles_whole(self, arm: gpt.Arm) -> bool:
         return self.compile and not arm.startswith("lean_")
@@ -161,7 +174,8 @@ def draw(results: plot.Results) -> Figure:
     figure, (trade, others) = plot.panels(results, title, 1, 2)
     figure.set_size_inches(9, 9)
     others.get_gridspec().set_height_ratios([2, 1])  # type: ignore[union-attr]
-    draw_trade(trade, plot.select(rows, kind="pass"), plot.select(rows, kind="floor"))
+    passes = sorted(plot.select(rows, kind="pass"), key=lambda row: settings["arms"].index(row["arm"]))
+    draw_trade(trade, passes, plot.select(rows, kind="floor"))
     ratios = [row for row in plot.select(rows, kind="case", arm="lean_bitsparse") if "ratio" in row]
     plot.bars(others, ratios, "ratio", "The default's time over the original's, at other sizes and with edits", 2)
     others.set_yticks(range(len(ratios)), [row["case"].replace("_", " ") for row in ratios])
@@ -212,10 +226,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_refusal(), compiling.configured():
         settings = read_settings(Settings, argv)
         if settings.compile_only:
-            compiling.ahead(compile_jobs(settings), settings)
+            compiling.ahead(compile_jobs(settings.narrowed()), settings)
             return
         with Record("step", settings, draw, argv) as record:
-            measure_all(settings, record)
+            record.keep(lambda row: row.get("case", row["arm"]) in settings.left_out())
+            measure_all(settings.narrowed(), record)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,15 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert len(few["lean_bitsparse"]["gradient_error_ratios"]) == 19
     assert by_arm(results, case="memory_cap")["lean_bitsparse_capped"]["choice"].startswith("microbatch: 32 rows")
 
+    again = measure(step, tmp_path / "step", **flags | toy, only=["lean_dense", "eighth_of_the_rows"])
+    kept = [row for row in again["rows"] if "measured_by" in row]
+    assert len(again["rows"]) == len(results["rows"])
+    assert all(row.pop("measured_by")["command"] == results["command"] and row in results["rows"] for row in kept)
+    new = {row.get("case", row["arm"]) for row in again["rows"] if row not in kept}
+    assert new == {"original", "lean_dense", "eighth_of_the_rows", *step.OPTIMIZER_ARMS}
+    with pytest.raises(SystemExit, match="only names long_row, which is in neither"):
+        measure(step, tmp_path / "step", **flags, only=["long_row"])
+
 
 def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
     settings = gpt.Settings(**toy)
