@@ -71,7 +71,7 @@ def test_a_figure_is_redrawn_from_results_alone(tmp_path):
     rows = [{"arm": "original", "kind": "pass", "out_of_memory": True}, {"arm": "bitsparse", "kind": "pass", "ms": 1}]
     rows[1]["mib_per_token"] = 0.5
     results = {"experiment": "step", "gpu": "a", "torch": "b", "complete": False, "files": [], "rows": rows}
-    results["settings"] = {"rows": 4, "seq_len": 8}
+    results["settings"] = {"arms": ["original", "bitsparse"], "rows": 4, "seq_len": 8}
     (tmp_path / "results.json").write_text(json.dumps(results))
     plot.main([str(tmp_path)])
     assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
