@@ -47,7 +47,6 @@ class Record:
         self._old = plot.read_results(self._folder) if (self._folder / "results.json").exists() else {}
         self._old_files: list[str] = self._old.get("files", [])
         self._kept_rows: list[plot.Row] = []
-        self._kept_files: dict[str, bytes] = {}
         self.results: plot.Results = {
             "experiment": name,
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none (CPU)",
@@ -97,8 +96,8 @@ class Record:
         origin = {"measured_by": {key: self._old.get(key) for key in ("gpu", "torch", "triton", "commit", "command")}}
         self._kept_rows = [origin | row for row in self._old.get("rows", ()) if wanted(row)]
         names = dict.fromkeys(name for row in self._kept_rows for name in row.get("files", ()))
-        self._kept_files = {name: (self._folder / name).read_bytes() for name in names}
         self.claim(*names)
+        self._old_files = [name for name in self._old_files if name not in names]
         if self._kept_rows:
             self.note("Rows with measured_by come from an earlier command, which that field names.")
 
@@ -142,8 +141,6 @@ class Record:
     def _save(self) -> None:
         while self._old_files:
             (self._folder / Path(self._old_files.pop()).name).unlink(missing_ok=True)
-        while self._kept_files:
-            self.write(*self._kept_files.popitem())
         self.write("results.json", f"{json.dumps(self.results, indent=1)}\n".encode())
         self.write("log.txt", "".join(f"{line}\n" for line in self._log).encode())
 
