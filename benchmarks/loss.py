@@ -221,7 +221,7 @@ def measure(settings: Settings, argv: Sequence[str] | None) -> None:
     others = {(trial.arm, trial.settings.seed) for trial in everything if trial not in planned}
     with Record("loss", settings, draw, argv) as record:
         if settings.at_once > 1 or not settings.timed:
-            record.note("The runs shared the GPU, so the times in their logs and metrics mean nothing.")
+            record.note("This command's runs shared the GPU, so the times in their logs and metrics mean nothing.")
         record.keep(lambda row: (row["arm"], row.get("seed")) in others)
         for row, files in train(planned, settings, gpus):
             record.claim(*(name for name in files if name not in record.results["files"]))
