@@ -1,4 +1,8 @@
+import gc
 import logging
+import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +10,14 @@ import torch
 # pytest puts handlers on loggers that do not propagate, and a handler on this one makes every trace slow.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
+
+STARTUP = Path(__file__).parent / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection does not walk through all that has been imported
 
 
 def pytest_collection_modifyitems(items):

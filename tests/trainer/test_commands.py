@@ -20,7 +20,7 @@ import toy
 
 def test_the_demo(tmp_path):
     flags = toy.flags({"steps": 2, "num_layers": 1, "val_tokens": 64, "batch_tokens": 128})
-    env = toy.environment(PYTHONPATH=str(toy.ROOT))
+    env = toy.environment_with_root()
     result = toy.finish(toy.start(sys.executable, "-m", "speedrun.demo", *flags, env=env, cwd=tmp_path))
     assert (result.returncode, result.stderr) == (0, "")
     (plot,) = tmp_path.glob("runs/*/comparison.png")

@@ -175,7 +175,7 @@ def work_as_a_rank(folder):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     settings = toy.tiny_run(folder := tmp_path_factory.mktemp("two_ranks"), **RUN)
-    result = toy.finish(toy.start(*toy.on_ranks(2), __file__, folder, env=toy.environment(PYTHONPATH=str(toy.ROOT))))
+    result = toy.finish(toy.start(*toy.on_ranks(2), __file__, folder, env=toy.environment_with_root()))
     assert result.returncode == 0, result.stderr
     return lambda name: settings | {"out_dir": str(folder / name)}
 

@@ -49,7 +49,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("restarts")
     settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT)
     options = [*toy.on_ranks(2)[3:], f"--max-restarts={len(FAULTS)}", "--run-path", "--start-method=fork"]
-    env = toy.environment(PYTHONPATH=str(toy.ROOT))
+    env = toy.environment_with_root()
     process = toy.start_training(settings, [sys.executable, __file__, *options], env=env)
     deadline, errors = threading.Timer(240, process.terminate), []
     deadline.start()

@@ -72,6 +72,11 @@ def environment(**changes):
     return inherited | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"} | changes
 
 
+def environment_with_root():
+    """For a program that imports the trainer from outside the clone's root."""
+    return environment(PYTHONPATH=os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]))
+
+
 def torchrun(*options):
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
