@@ -46,8 +46,13 @@ def test_ten_steps_through_inductor(tmp_path):
 
 
 def test_the_tracks_current_baseline(tmp_path):
+    """Without lean, so that it rounds as the original does.
+
+    Adam's first step moves each entry of the embedding by 0.7, by its gradient's sign. So even exact gradients give a
+    loss 0.011 above the original's, and any other rounding is near the limit, on one side or the other by the CPU.
+    """
     baseline = tomllib.loads((toy.ROOT / "configs" / "baseline_3250.toml").read_text())
-    settings = baseline | toy.golden_run(tmp_path)
+    settings = baseline | toy.golden_run(tmp_path, lean=False)
     toy.train_here(settings)
     assert baseline["steps"] == 3250
     assert toy.losses(settings, "val_loss") == pytest.approx(toy.GOLDEN["val_loss_baseline_3250"], abs=0.015)
