@@ -69,7 +69,7 @@ def test_first_gradients(tmp_path, cache, lean):
 
 def test_two_ranks_with_sign_packing_and_microbatches(tmp_path):
     settings = toy.golden_run(tmp_path, lean=True, sign_packing=True, microbatch_seqs=2)
-    toy.train(settings, toy.on_ranks(2))
+    toy.train(settings, toy.on_forked_ranks(2), env=toy.environment_with_root())
     assert_golden_run(settings)
 
 

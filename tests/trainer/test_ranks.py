@@ -38,7 +38,8 @@ def start_nodes(settings):
 def test_eight_ranks(one_rank, tmp_path):
     """There are more ranks than matrices of any shape, and 11 validation rows leave some ranks none."""
     settings = toy.tiny_run(tmp_path, **SHORT)
-    assert toy.train(settings, toy.on_ranks(8)).stdout.count("step:3/3 val_loss:") == 1
+    result = toy.train(settings, toy.on_forked_ranks(8), env=toy.environment_with_root())
+    assert result.stdout.count("step:3/3 val_loss:") == 1
     assert_matches(settings, one_rank)
 
 

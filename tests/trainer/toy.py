@@ -87,6 +87,12 @@ def on_ranks(count):
     )
 
 
+def on_forked_ranks(count):
+    """Like `on_ranks`, but the launcher imports the trainer once and forks, which spares each rank those seconds."""
+    launcher = "import torch._dynamo, torch.distributed.run, train_gpt; torch.distributed.run.main()"
+    return [sys.executable, "-c", launcher, *on_ranks(count)[3:], "--run-path", "--start-method=fork"]
+
+
 def start(*words, env=None, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(list(map(str, words)), env=env or environment(), **pipes | options)
