@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -48,9 +47,8 @@ def run_torchrun():
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("restarts")
     settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT)
-    options = [*toy.on_ranks(2)[3:], f"--max-restarts={len(FAULTS)}", "--run-path", "--start-method=fork"]
-    env = toy.environment_with_root()
-    process = toy.start_training(settings, [sys.executable, __file__, *options], env=env)
+    launcher = [*toy.on_forked_ranks(2, program=[__file__]), f"--max-restarts={len(FAULTS)}"]
+    process = toy.start_training(settings, launcher, env=toy.environment_with_root())
     deadline, errors = threading.Timer(240, process.terminate), []
     deadline.start()
     for line in process.stderr:

@@ -17,6 +17,8 @@ from speedrun.shards import write_shard
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
+TORCHRUN = ("-m", "torch.distributed.run")
+PRELOADED_TORCHRUN = ("-c", "import torch._dynamo, torch.distributed.run, train_gpt; torch.distributed.run.main()")
 # What the original recipe's code gives in ten steps on a CPU.
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 TINY = {"vocab_size": 64, "num_layers": 1, "model_dim": 128, "seq_len": 8, "batch_tokens": 64, "val_tokens": 88}
@@ -77,20 +79,18 @@ def environment_with_root():
     return environment(PYTHONPATH=os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]))
 
 
-def torchrun(*options):
-    return [sys.executable, "-m", "torch.distributed.run", *options]
+def torchrun(*options, program=TORCHRUN):
+    return [sys.executable, *program, *options]
 
 
-def on_ranks(count):
-    return torchrun(
-        f"--nproc_per_node={count}", "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"
-    )
+def on_ranks(count, program=TORCHRUN):
+    meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    return torchrun(f"--nproc_per_node={count}", *meeting, program=program)
 
 
-def on_forked_ranks(count):
-    """Like `on_ranks`, but the launcher imports the trainer once and forks, which spares each rank those seconds."""
-    launcher = "import torch._dynamo, torch.distributed.run, train_gpt; torch.distributed.run.main()"
-    return [sys.executable, "-c", launcher, *on_ranks(count)[3:], "--run-path", "--start-method=fork"]
+def on_forked_ranks(count, program=PRELOADED_TORCHRUN):
+    """Like `on_ranks`, but `program` imports the trainer once and forks, which spares each rank those seconds."""
+    return [*on_ranks(count, program), "--run-path", "--start-method=fork"]
 
 
 def start(*words, env=None, **options):
