@@ -11,9 +11,6 @@ import torch
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
 
-# Set for run.sh, it names the interpreter that .venv was made from. A rebuilt command.sh would train with that one.
-os.environ.pop("PYTHON", None)
-
 STARTUP = Path(__file__).parent / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 runpy.run_path(str(STARTUP / "sitecustomize.py"))

@@ -87,7 +87,7 @@ def test_settings_stay_text_and_the_run_stays_in_its_folder(tmp_path):
     settings = {"note": text, "rate": 1e-5, "out_dir": str(tmp_path / "old"), "resume": True, "wandb": "online"}
     (tmp_path / "log.txt").write_text(start(**settings))
     script = rebuild.rebuild(tmp_path, tmp_path / "new")
-    printed = subprocess.run([script, "--steps", "3"], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    printed = subprocess.check_output([script, "--steps", "3"], cwd=tmp_path, env=toy.environment(), text=True)
     flags = ["--steps=9", f"--note={text}", "--rate=1e-05", "--resume=false", "--wandb=false"]
     assert printed == f"{[*flags, f'--out_dir={tmp_path}/new/run', '--steps', '3']}\n"
     assert tree(tmp_path / "new") == SOURCE and {path.name for path in tmp_path.iterdir()} == {"log.txt", "new"}

@@ -71,6 +71,7 @@ def flags(settings):
 
 def environment(**changes):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "HF_"))}
+    inherited.pop("PYTHON", None)  # run.sh makes .venv from it, and a rebuilt command.sh would train with it
     return inherited | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"} | changes
 
 
