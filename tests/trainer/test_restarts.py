@@ -1,8 +1,6 @@
 """One job under torchrun --max-restarts, in which every start but the last meets a fault."""
 
-import os
 import re
-import signal
 import socket
 import threading
 import time
@@ -13,48 +11,28 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from speedrun import progress, ranks, rendezvous, watchdog
+from speedrun import ranks, rendezvous, watchdog
 from speedrun.errors import Refusal
 
+import failing_trainer
 import toy
 
-FAULTS = ["killed before saving", *["killed"] * 9, "frozen", "stuck"]
-STEPS, TIMEOUT = len(FAULTS), 4
-
-
-def run_torchrun():
-    """It forks its ranks, so that they need not import torch each time, and they take turns to fail as they save."""
-    import torch._dynamo
-    import torch.distributed.run
-
-    save = progress.State.save
-
-    def save_and_fail(state):
-        start = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        fault = FAULTS[start] if start < len(FAULTS) and ranks.rank() != start % 2 else ""
-        path = save(state) if start else ranks.gather([0], toy.CPU)
-        if fault == "stuck":
-            time.sleep(300)
-        elif fault:
-            os.kill(os.getpid(), signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
-        return path
-
-    progress.State.save = save_and_fail
-    torch.distributed.run.main()
+RESTARTS = len(failing_trainer.FAULTS)
+STEPS, TIMEOUT = RESTARTS, 4
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("restarts")
     settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT)
-    launcher = [*toy.on_forked_ranks(2, program=[__file__]), f"--max-restarts={len(FAULTS)}"]
-    process = toy.start_training(settings, launcher, env=toy.environment_with_root())
+    launcher = [*toy.on_forked_ranks(2), f"--max-restarts={RESTARTS}"]
+    process = toy.start(*launcher, failing_trainer.__file__, *toy.flags(settings), env=toy.environment_with_root())
     deadline, errors = threading.Timer(240, process.terminate), []
     deadline.start()
     for line in process.stderr:
         errors.append(line)
         if "kept the others waiting" in line:  # torchrun gives a frozen rank 30 seconds before it does this
-            for rank in psutil.Process(process.pid).children():
+            for rank in psutil.Process(process.pid).children(recursive=True):
                 if rank.status() == psutil.STATUS_STOPPED:
                     rank.kill()
     deadline.cancel()
@@ -96,7 +74,3 @@ def test_the_watchdog_sees_collectives(device):
         before = watchdog.collectives_started()
         ranks.gather([0], torch.device(device))
         assert watchdog.collectives_started() == before + 1
-
-
-if __name__ == "__main__":
-    run_torchrun()

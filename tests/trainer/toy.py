@@ -18,7 +18,11 @@ from speedrun.shards import write_shard
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 TORCHRUN = ("-m", "torch.distributed.run")
-PRELOADED_TORCHRUN = ("-c", "import torch._dynamo, torch.distributed.run, train_gpt; torch.distributed.run.main()")
+PRELOADING_TORCHRUN = """
+import multiprocessing, torch.distributed.run
+multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "train_gpt"])
+torch.distributed.run.main()
+"""
 # What the original recipe's code gives in ten steps on a CPU.
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 TINY = {"vocab_size": 64, "num_layers": 1, "model_dim": 128, "seq_len": 8, "batch_tokens": 64, "val_tokens": 88}
@@ -89,9 +93,13 @@ def on_ranks(count, program=TORCHRUN):
     return torchrun(f"--nproc_per_node={count}", *meeting, program=program)
 
 
-def on_forked_ranks(count, program=PRELOADED_TORCHRUN):
-    """Like `on_ranks`, but `program` imports the trainer once and forks, which spares each rank those seconds."""
-    return [*on_ranks(count, program), "--run-path", "--start-method=fork"]
+def on_forked_ranks(count):
+    """Like `on_ranks`, but a fork server imports the trainer once, which spares each rank those seconds.
+
+    torchrun must not fork by itself. Its store has a thread that looks up each rank that connects, and a rank that is
+    forked at that moment waits for ever for the resolver's lock.
+    """
+    return [*on_ranks(count, ("-c", PRELOADING_TORCHRUN)), "--run-path", "--start-method=forkserver"]
 
 
 def start(*words, env=None, **options):
