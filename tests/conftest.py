@@ -11,6 +11,9 @@ import torch
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
 
+# Inductor otherwise starts a Python for each vector instruction set of the CPU, to see whether the compiler has it.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 STARTUP = Path(__file__).parent / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
