@@ -21,11 +21,12 @@ from tqdm import tqdm
 
 import train_gpt
 from sample import load_model
-from speedrun import batches, documents, shards, tokenizer
+from speedrun import shards
 from speedrun.compare import aligned
+from speedrun.data import batches, documents, tokenizer
+from speedrun.data.tokenizer import Vocabulary
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
-from speedrun.tokenizer import Vocabulary
 from train_gpt import GPT
 
 PASS_TOKENS, LOGIT_TOKENS = 8192, 1024  # at a time, so that memory does not depend on the input

@@ -10,9 +10,11 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import train_gpt
-from speedrun import fineweb, machine, progress
 from speedrun.config import read_settings
+from speedrun.data import fineweb
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.hardware import machine
+from speedrun.state import progress
 
 
 def torchrun(rank_count: int, flags: list[str]) -> int:

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import torch
 
 import train_gpt
-from speedrun import checkpoints
+from speedrun.data.tokenizer import Vocabulary, vocabulary_for
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.runner import WITHOUT_LEAN
-from speedrun.tokenizer import Vocabulary, vocabulary_for
+from speedrun.state import checkpoints
 from train_gpt import GPT, Settings
 
 

@@ -26,9 +26,12 @@ from typing import Any
 import torch.distributed as dist
 
 import train_gpt
-from speedrun import batches, machine, memory, ranks, snapshot, trials
+from speedrun import ranks, snapshot
+from speedrun.analysis import trials
 from speedrun.config import as_flags, read_settings
+from speedrun.data import batches
 from speedrun.errors import Refusal
+from speedrun.hardware import machine, memory
 from train_gpt import Settings
 
 __all__ = ["sweep"]

@@ -25,13 +25,15 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 import bitsparse
-
-# isort: off
-from speedrun import batches, checkpoints, fineweb, fitting, machine, measures, memory, optimizing, progress
-from speedrun import provenance, ranks, report, runlog, signals, snapshot, wandb_run
+from speedrun import optimizing, ranks, snapshot
 from speedrun.config import read_settings, setting
+from speedrun.data import batches, fineweb
+from speedrun.distributed import signals
 from speedrun.errors import Refusal, require_finite
+from speedrun.hardware import fitting, machine, measures, memory
+from speedrun.logs import provenance, report, runlog, wandb_run
 from speedrun.runner import Runner
+from speedrun.state import checkpoints, progress
 
 HEAD_DIM = 128
 ATTENTION_SCALE = 0.12

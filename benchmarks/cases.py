@@ -22,9 +22,10 @@ from torch import Tensor, nn
 import train_gpt
 from benchmarks import compiling, edits, gpt, plot, timer
 from benchmarks.record import own_device
-from speedrun import checkpoints, ranks
+from speedrun import ranks
 from speedrun.config import setting
-from speedrun.metrics import read_metrics
+from speedrun.logs.metrics import read_metrics
+from speedrun.state import checkpoints
 from train_gpt import GPT
 
 Name = Literal[

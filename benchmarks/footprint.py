@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from bitsparse import Arena
-from speedrun import measures
-from speedrun.memory import MIB, cpu_allocations, is_out_of_memory
+from speedrun.hardware import measures
+from speedrun.hardware.memory import MIB, cpu_allocations, is_out_of_memory
 
 T = TypeVar("T")
 

@@ -17,10 +17,11 @@ import bitsparse
 import train_gpt
 from benchmarks import compiling, footprint
 from benchmarks.record import own_device
-from speedrun import batches, fineweb, ranks
+from speedrun import ranks
 from speedrun.config import setting
+from speedrun.data import batches, fineweb
 from speedrun.errors import Refusal
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 from speedrun.replay import EAGER_PASSES
 from train_gpt import GPT
 

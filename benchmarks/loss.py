@@ -19,10 +19,13 @@ import sweep
 import train_gpt
 from benchmarks import compiling, gpt, plot
 from benchmarks.record import Record
-from speedrun import fineweb, logfile, trials, verdict
+from speedrun import verdict
+from speedrun.analysis import trials
+from speedrun.analysis.trials import Trial
 from speedrun.config import as_flags, read_settings, setting
+from speedrun.data import fineweb
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.trials import Trial
+from speedrun.logs import logfile
 
 Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer"]  # FP8 again, for overrides to give more steps
 Result = tuple[plot.Row, dict[str, bytes]]  # a run's row, and its files by name

@@ -12,7 +12,7 @@ from benchmarks import compiling, footprint, gpt, pieces, plot, timer
 from benchmarks.record import Record, own_device
 from speedrun.config import read_settings, setting
 from speedrun.errors import exit_on_refusal
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 from train_gpt import GPT
 
 PAPER_MIB_PER_TOKEN = {"dense": 0.402, "bitsparse": 0.277, "bitsparse_signpacked": 0.276, "checkpoint": 0.260}

@@ -16,10 +16,11 @@ from torch.optim import Optimizer
 import train_gpt
 from benchmarks import compiling, footprint, gpt, pieces, plot, timer
 from benchmarks.record import Record, own_device
-from speedrun import memory, ranks
+from speedrun import ranks
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.memory import GIB, MIB
+from speedrun.hardware import memory
+from speedrun.hardware.memory import GIB, MIB
 from train_gpt import GPT
 
 Trial = Callable[[int], dict[str, Any] | None]  # from rows to what was measured, or None if they ran out of memory

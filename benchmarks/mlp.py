@@ -15,7 +15,7 @@ from benchmarks.projection import projected_ffn, random_projection
 from benchmarks.record import Record, own_device
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 
 Arm = Literal[
     "dense",

@@ -17,7 +17,7 @@ import bitsparse
 from bitsparse.ops import kernel_path
 from speedrun.config import setting
 from speedrun.errors import Refusal
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 
 _CALIBRATION_BATCH = 4, 512  # the mean of a single sequence fits others badly
 

@@ -23,7 +23,7 @@ from benchmarks.record import Record, own_device
 from examples import finetune_lora
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 
 ARMS = "dense", "bitsparse", "checkpoint"
 NEEDS = {"plain": None, "experts": None, "liger": "liger_kernel", "lora": "peft", "lora_compiled": "peft"}

@@ -25,8 +25,9 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import footprint, plot
-from speedrun import checkpoints, provenance
 from speedrun.errors import Refusal
+from speedrun.logs import provenance
+from speedrun.state import checkpoints
 
 T = TypeVar("T")
 

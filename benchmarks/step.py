@@ -18,9 +18,10 @@ import train_gpt
 from benchmarks import cases, compiling, footprint, gpt, plot, timer
 from benchmarks.record import Record, own_device
 from bitsparse.ops import kernel_path
-from speedrun import memory, ranks
+from speedrun import ranks
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.hardware import memory
 from train_gpt import GPT
 
 OPTIMIZER_ARMS = "optimizer_one_at_a_time", "optimizer"

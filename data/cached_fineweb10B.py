@@ -10,7 +10,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from speedrun import fineweb
+from speedrun.data import fineweb
 from speedrun.errors import exit_on_refusal
 from speedrun.paths import user_path
 

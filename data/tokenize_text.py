@@ -21,8 +21,9 @@ from tqdm import tqdm
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from speedrun import documents, shards, tokenizer
-from speedrun.documents import Piece
+from speedrun import shards
+from speedrun.data import documents, tokenizer
+from speedrun.data.documents import Piece
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from speedrun import verdict
+from speedrun.analysis.runs import Group, Run, changes, group_runs, read_runs, read_sets
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
-from speedrun.runs import Group, Run, changes, group_runs, read_runs, read_sets
 
 __all__ = ["compare", "read_runs", "report"]
 
@@ -115,7 +115,7 @@ def compare(
     paths: Sequence[Path], plot: Path, target: float = verdict.TARGET, named: Mapping[str, Sequence[Path]] | None = None
 ) -> None:
     """`named` gives groups of the caller's own choice, which come first."""
-    from speedrun.compare_figure import draw  # matplotlib is slow to import
+    from speedrun.analysis.compare_figure import draw  # matplotlib is slow to import
 
     named = named or {}
     *chosen, rest = read_sets([*named.values(), paths])

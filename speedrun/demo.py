@@ -20,12 +20,13 @@ import torch
 from tqdm import tqdm
 
 import train_gpt
-from speedrun import compare, machine, memory, ranks, verdict
-from speedrun.compare_figure import draw
+from speedrun import compare, ranks, verdict
+from speedrun.analysis.compare_figure import draw
+from speedrun.analysis.runs import Group, Run
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Refusal, exit_on_refusal
+from speedrun.hardware import machine, memory
 from speedrun.runner import WITHOUT_LEAN
-from speedrun.runs import Group, Run
 from speedrun.shards import write_shard
 
 ROOT = Path(__file__).resolve().parents[1]

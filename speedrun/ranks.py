@@ -23,9 +23,10 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import Tensor
 
-from speedrun import errors, rendezvous, watchdog
+from speedrun import errors
+from speedrun.distributed import rendezvous, watchdog
 from speedrun.errors import Refusal, one_line
-from speedrun.tensors import on_cpu
+from speedrun.state.tensors import on_cpu
 
 BACKSTOP_SECONDS = 30  # the process group's own timeout names nobody, so it comes this long after the watchdog's
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from speedrun.config import as_flags
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.logfile import Start, read_starts
+from speedrun.logs.logfile import Start, read_starts
 from speedrun.paths import user_path
 from speedrun.shards import find_shards
 

@@ -17,8 +17,9 @@ from torch import Tensor, fx, nn
 from torch.autograd.function import once_differentiable
 
 from bitsparse.compat import bare_apply
-from speedrun import compat, memory
+from speedrun import compat
 from speedrun.compiler import Program
+from speedrun.hardware import memory
 from speedrun.lean import Options
 
 EAGER_PASSES = 2  # the first makes the gradients and the second adds to them, and each compiles what it needs

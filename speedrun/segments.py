@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from speedrun import compat, machine
+from speedrun import compat
+from speedrun.hardware import machine
 
 # The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
 _NOTHING_TO_FUSE = {"transpose", "flatten", "unflatten", "view", operator.getitem, F.scaled_dot_product_attention}

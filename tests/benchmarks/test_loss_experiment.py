@@ -7,9 +7,10 @@ from toy_experiments import ROOT, SIZES, measure, shards
 
 import train_gpt
 from benchmarks import loss, plot
-from speedrun import compare, logfile
+from speedrun import compare
 from speedrun.config import read_settings
 from speedrun.errors import Refusal
+from speedrun.logs import logfile
 
 
 def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):

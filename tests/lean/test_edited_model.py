@@ -11,8 +11,10 @@ import train_gpt
 from benchmarks import edits
 from benchmarks.edits import edited
 from bitsparse import needs
-from speedrun import compat, machine, report
+from speedrun import compat
 from speedrun.errors import Refusal
+from speedrun.hardware import machine
+from speedrun.logs import report
 
 ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})
 FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.norm2(x))"

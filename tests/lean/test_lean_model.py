@@ -8,7 +8,7 @@ from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
 
 from bitsparse import backends
-from speedrun import memory
+from speedrun.hardware import memory
 from speedrun.lean import Options, head
 
 EVERY_PIECE = {"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1}

@@ -7,7 +7,8 @@ import time
 import torch
 
 import train_gpt
-from speedrun import progress, ranks
+from speedrun import ranks
+from speedrun.state import progress
 
 FAULTS = ["killed before saving", *["killed"] * 9, "frozen", "stuck"]
 save = progress.State.save

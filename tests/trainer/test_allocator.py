@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from speedrun import memory
+from speedrun.hardware import memory
 
 import toy
 

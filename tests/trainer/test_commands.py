@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import checkpoints, compare, demo
+from speedrun import compare, demo
 from speedrun.config import read_settings
+from speedrun.state import checkpoints
 
 import toy
 

@@ -7,7 +7,8 @@ import random
 import pytest
 from matplotlib.figure import Figure
 
-from speedrun import compare, compare_figure, verdict
+from speedrun import compare, verdict
+from speedrun.analysis import compare_figure
 from speedrun.errors import Refusal
 
 SPEEDRUN_LOG = """print0(f"step:{step}/{train_steps} val_loss:{val_loss:.5f} train_time:{training_time:.3f}s")

@@ -11,7 +11,8 @@ import torch
 
 import sample
 import train_gpt
-from speedrun import checkpoints, errors, progress
+from speedrun import errors
+from speedrun.state import checkpoints, progress
 
 import toy
 

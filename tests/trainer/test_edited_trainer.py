@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import sample
-from speedrun import checkpoints, ranks, snapshot
+from speedrun import ranks, snapshot
 from speedrun.errors import Refusal
+from speedrun.state import checkpoints
 
 import toy
 
@@ -277,14 +278,14 @@ SAVING_WHILE_TORCH_IS_IMPORTED = """
 import pathlib, runpy, sys
 def save_edits(event, arguments):
     if event == "import" and arguments[0] == "torch":
-        for name in ("train_gpt.py", "speedrun/runlog.py"):
+        for name in ("train_gpt.py", "speedrun/logs/runlog.py"):
             pathlib.Path(name).write_text("raise SystemExit('saved too late')")
 sys.addaudithook(save_edits)
 try:
     runpy.run_path("train_gpt.py", run_name="__main__")
 finally:
-    import inspect, speedrun.runlog
-    print(inspect.getsource(speedrun.runlog.RunLog.say))
+    import inspect, speedrun.logs.runlog
+    print(inspect.getsource(speedrun.logs.runlog.RunLog.say))
 """
 
 
@@ -296,7 +297,7 @@ def test_an_edit_saved_after_the_launch_is_neither_run_nor_logged(tmp_path):
     result = toy.finish(toy.start(sys.executable, "-c", SAVING_WHILE_TORCH_IS_IMPORTED, *flags, cwd=tmp_path))
     assert result.returncode == 0 and "def say(" in result.stdout, result.stderr
     log = (tmp_path / "run" / "log.txt").read_text()
-    for name in ("train_gpt.py", "speedrun/runlog.py"):
+    for name in ("train_gpt.py", "speedrun/logs/runlog.py"):
         assert "saved too late" in (tmp_path / name).read_text()
         assert f"{'=' * 20} {name}\n{(toy.ROOT / name).read_text()}\n{'=' * 20}" in log
 

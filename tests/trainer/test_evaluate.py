@@ -11,8 +11,8 @@ import torch
 import evaluate
 import sample
 import train_gpt
+from speedrun.data.tokenizer import gpt2
 from speedrun.shards import write_shard
-from speedrun.tokenizer import gpt2
 
 import toy
 

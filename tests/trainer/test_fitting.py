@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from speedrun import fitting
+from speedrun.hardware import fitting
 from train_gpt import Settings
 
 import toy

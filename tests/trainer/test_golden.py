@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import batches, ranks
+from speedrun import ranks
+from speedrun.data import batches
 
 import toy
 

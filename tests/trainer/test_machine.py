@@ -8,7 +8,7 @@ import torch
 import launch
 import train_gpt
 from bitsparse import needs
-from speedrun import machine
+from speedrun.hardware import machine
 
 import toy
 

@@ -19,10 +19,10 @@ import torch
 import sample
 import train_gpt
 from data import tokenize_text
-from speedrun import documents
 from speedrun.config import read_settings
+from speedrun.data import documents
+from speedrun.data.tokenizer import gpt2_encoding
 from speedrun.shards import find_shards
-from speedrun.tokenizer import gpt2_encoding
 
 import toy
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import train_gpt
-from speedrun import compare, logfile, provenance, rebuild, snapshot
+from speedrun import compare, rebuild, snapshot
+from speedrun.logs import logfile, provenance
 
 import toy
 

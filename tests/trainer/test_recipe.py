@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import compat, memory, ranks, segments
+from speedrun import compat, ranks, segments
+from speedrun.hardware import memory
 from train_gpt import Settings
 
 import toy

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from speedrun import ranks, rendezvous, watchdog
+from speedrun import ranks
+from speedrun.distributed import rendezvous, watchdog
 from speedrun.errors import Refusal
 
 import failing_trainer

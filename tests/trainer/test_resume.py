@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import checkpoints, progress
+from speedrun.state import checkpoints, progress
 
 import toy
 

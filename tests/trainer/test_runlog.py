@@ -40,7 +40,9 @@ def test_the_log_and_the_metrics(tmp_path, capsys):
 
 def test_compiling_validating_and_saving_are_off_the_clock(tmp_path, monkeypatch):
     skipped = [0]
-    monkeypatch.setattr("speedrun.measures.time", types.SimpleNamespace(perf_counter=lambda: time.time() + skipped[0]))
+    monkeypatch.setattr(
+        "speedrun.hardware.measures.time", types.SimpleNamespace(perf_counter=lambda: time.time() + skipped[0])
+    )
 
     def slow(real):
         def call(*arguments):

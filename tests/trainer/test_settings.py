@@ -3,8 +3,8 @@ from typing import Literal
 
 import pytest
 
-from speedrun import fineweb
 from speedrun.config import read_settings
+from speedrun.data import fineweb
 from speedrun.errors import Refusal
 from train_gpt import Settings
 

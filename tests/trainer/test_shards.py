@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from data import cached_fineweb10B
-from speedrun import batches, fineweb
+from speedrun.data import batches, fineweb
+from speedrun.data.hub import download
 from speedrun.errors import Refusal
-from speedrun.hub import download
 from speedrun.shards import find_shards, open_shard, write_shard
 
 import toy

@@ -12,7 +12,8 @@ import torch
 
 import sweep
 import train_gpt
-from speedrun import compare, compare_figure, runner
+from speedrun import compare, runner
+from speedrun.analysis import compare_figure
 from speedrun.errors import Refusal
 
 import toy

@@ -14,7 +14,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import train_gpt
-from speedrun import checkpoints, snapshot, wandb_run
+from speedrun import snapshot
+from speedrun.logs import wandb_run
+from speedrun.state import checkpoints
 
 import toy
 

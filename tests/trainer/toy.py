@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 import train_gpt
-from speedrun import checkpoints, ranks
-from speedrun.metrics import read_metrics
+from speedrun import ranks
+from speedrun.logs.metrics import read_metrics
 from speedrun.shards import write_shard
+from speedrun.state import checkpoints
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from bitsparse.backends import kernel_path
+from speedrun.hardware.memory import GIB
 from speedrun.lean.fp8.steps import has_kernels
 from speedrun.lean.options import HEAD_CHUNK
-from speedrun.memory import GIB
 
 
 def size(model: Any, settings: Any, fitted: Any, needed_bytes: int) -> list[str]:

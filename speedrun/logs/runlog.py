@@ -9,13 +9,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-from speedrun import checkpoints, progress, provenance, ranks
+from speedrun import ranks
 from speedrun.errors import Refusal, writing
-from speedrun.metrics import read_metrics
+from speedrun.logs import provenance
+from speedrun.logs.metrics import read_metrics
+from speedrun.logs.wandb_run import WandbRun
 from speedrun.paths import user_path
-from speedrun.progress import Progress
 from speedrun.snapshot import Source
-from speedrun.wandb_run import WandbRun
+from speedrun.state import checkpoints, progress
+from speedrun.state.progress import Progress
 
 
 def _format_of(name: str) -> str:

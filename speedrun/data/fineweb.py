@@ -5,8 +5,8 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from speedrun.data.hub import download_data
 from speedrun.errors import Refusal
-from speedrun.hub import download_data
 from speedrun.paths import user_path
 from speedrun.shards import open_shard
 

@@ -15,11 +15,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speedrun import checkpoints, optimizing, ranks, snapshot, wandb_run
+from speedrun import optimizing, ranks, snapshot
 from speedrun.errors import Refusal, require_finite
-from speedrun.logfile import read_starts
-from speedrun.optimizer_state import OptimizerState
+from speedrun.logs import wandb_run
+from speedrun.logs.logfile import read_starts
 from speedrun.paths import user_path
+from speedrun.state import checkpoints
+from speedrun.state.optimizer_state import OptimizerState
 
 FIXED_ON_RESUME = ("vocab_size", "num_layers", "model_dim", "seq_len", "batch_tokens")
 

@@ -12,7 +12,7 @@ import torch
 from bitsparse import needs
 from speedrun import ranks
 from speedrun.errors import Refusal
-from speedrun.memory import GIB
+from speedrun.hardware.memory import GIB
 
 CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from speedrun.documents import Piece
+from speedrun.data.documents import Piece
+from speedrun.data.hub import download
 from speedrun.errors import Refusal
-from speedrun.hub import download
 from speedrun.shards import TOKEN
 
 if TYPE_CHECKING:

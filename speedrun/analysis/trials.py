@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
-from speedrun import checkpoints, memory, ranks, snapshot
+from speedrun import ranks, snapshot
+from speedrun.analysis.runs import changes, recipe_of
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Diverged, Refusal
-from speedrun.logfile import DIVERGED, digest, read_starts
-from speedrun.metrics import read_metrics
+from speedrun.hardware import memory
+from speedrun.logs.logfile import DIVERGED, digest, read_starts
+from speedrun.logs.metrics import read_metrics
 from speedrun.paths import user_path
-from speedrun.runs import changes, recipe_of
+from speedrun.state import checkpoints
 
 MOST_TRIALS = 1_000
 NAME_CHARS = 120

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from speedrun.errors import Refusal
-from speedrun.logfile import DIVERGED, Start, digest, read_starts
-from speedrun.metrics import read_metrics
+from speedrun.logs.logfile import DIVERGED, Start, digest, read_starts
+from speedrun.logs.metrics import read_metrics
 from speedrun.paths import user_path
 
 STEP_LINE = re.compile(r"step:(\d+)/(\d+) .*?\btrain_time:(\d+\.?\d*)(ms|s)\b")

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speedrun import fineweb, ranks
+from speedrun import ranks
+from speedrun.data import fineweb
 from speedrun.errors import Refusal
 from speedrun.shards import Shard, find_shards
 

@@ -10,10 +10,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from speedrun.analysis.runs import recipe_of
 from speedrun.errors import one_line
-from speedrun.logfile import digest
-from speedrun.metrics import read_metrics
-from speedrun.runs import recipe_of
+from speedrun.logs.logfile import digest
+from speedrun.logs.metrics import read_metrics
 from speedrun.snapshot import Source
 
 FINISH_SECONDS = 30  # by default, wandb waits for a failing server without end

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from speedrun import ranks
-from speedrun.memory import GIB
+from speedrun.hardware.memory import GIB
 from speedrun.snapshot import Source
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from speedrun import ranks
 from speedrun.errors import Refusal
 from speedrun.optimizing import parameters_of
-from speedrun.tensors import digest, is_plain, map_tensors, on_cpu
+from speedrun.state.tensors import digest, is_plain, map_tensors, on_cpu
 
 
 class OptimizerState:

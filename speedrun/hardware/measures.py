@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bitsparse import Arena
 from speedrun import ranks, replay
-from speedrun.memory import MIB
+from speedrun.hardware.memory import MIB
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}

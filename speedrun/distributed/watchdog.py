@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from speedrun.rendezvous import named
+from speedrun.distributed.rendezvous import named
 
 LEFT = b"left"
 

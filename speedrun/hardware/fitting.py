@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from speedrun import memory, optimizing, ranks, replay
+from speedrun import optimizing, ranks, replay
+from speedrun.hardware import memory
 from speedrun.lean.options import HEAD_CHUNK
 
 _HEAD_CHUNKS = HEAD_CHUNK, HEAD_CHUNK // 2, HEAD_CHUNK // 4

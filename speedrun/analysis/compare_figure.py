@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from speedrun import verdict
+from speedrun.analysis.runs import Group
 from speedrun.errors import Refusal
-from speedrun.runs import Group
 
 NAME_CHARS = 72
 TARGET_STYLE: dict[str, Any] = {"color": "black", "linewidth": 0.8, "linestyle": (0, (8, 4))}

@@ -1,0 +1,1 @@
+"""Several runs together: planning them as trials, and reading their results."""

@@ -1,0 +1,1 @@
+"""From text and downloads to the rows that each rank trains on."""
