@@ -259,9 +259,7 @@ def build_model(settings: Settings, device: torch.device) -> GPT:
     torch.manual_seed(settings.seed)
     model = GPT(settings, None)  # drawn on the CPU, so a seed means the same on any device
     if settings.init_from:
-        weights, _ = checkpoints.read_weights(settings.init_from)
-        checkpoints.require_same(checkpoints.model_sizes(weights), settings, settings.init_from)
-        checkpoints.load_weights(model, weights, settings.init_from)
+        checkpoints.initialize(model, settings.init_from, settings)
     model.arena = build_arena(model.to(device), settings)
     return model
 

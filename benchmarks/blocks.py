@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bitsparse
 from benchmarks.one_tensor import one_tensor_ffn
-from bitsparse.format import TILE, UNIT_BYTES, tile_count
 from bitsparse.fp8 import dense_fp8_ffn
+from bitsparse.storage.format import TILE, UNIT_BYTES, tile_count
 
 Block = Callable[..., Tensor]  # of x, the fields of Weights and the activation's name
 

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 import bitsparse
 from benchmarks import blocks, compiling, footprint, packers, plot, timer
 from benchmarks.record import Record, own_device
-from bitsparse import backends
-from bitsparse.backends import kernel_path, tile_backend
-from bitsparse.format import Tiles, new_index, new_store, tile_count
-from bitsparse.hidden import Up
+from bitsparse.kernels import choice as backends
+from bitsparse.kernels.choice import kernel_path, tile_backend
+from bitsparse.reference.hidden import Up
+from bitsparse.storage.format import Tiles, new_index, new_store, tile_count
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
 
@@ -55,7 +55,7 @@ def tile_packers(matrix: torch.Tensor) -> dict[str, tuple[str, Callable[[], pack
     """By arm: the name of its kernels, and how to make it."""
     kernels = {"bitsparse": tile_backend(matrix)}
     if matrix.is_cuda and matrix.dtype == torch.bfloat16:
-        from bitsparse.kernels import portable
+        from bitsparse.kernels.portable import tiles as portable
 
         if kernels["bitsparse"] is not portable:
             kernels["portable"] = portable

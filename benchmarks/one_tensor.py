@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitsparse.backends import fused_backend
-from bitsparse.format import aligned, tile_grid
-from bitsparse.hidden import Hidden, Up, activate
-from speedrun.lean.kernels import hopper
+from bitsparse.kernels.choice import fused_backend
+from bitsparse.kernels.hopper import lean as hopper
+from bitsparse.reference.hidden import Hidden, Up, activate
+from bitsparse.storage.format import aligned, tile_grid
 
 
 class _Block(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitsparse.format import BITS_DTYPE, CURSOR, UNIT_BYTES, Tiles, new_index, roomy_store, tile_count
+from bitsparse.storage.format import BITS_DTYPE, CURSOR, UNIT_BYTES, Tiles, new_index, roomy_store, tile_count
 
 
 class Packer(NamedTuple):

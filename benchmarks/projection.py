@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.blocks import normal
-from bitsparse.hidden import activate
+from bitsparse.reference.hidden import activate
 
 
 def random_projection(hidden: int, share: float, device: torch.device) -> Tensor:

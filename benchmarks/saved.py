@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import bitsparse
-from bitsparse.format import MASK_WORDS
 from bitsparse.patching.patch import patches
+from bitsparse.storage.format import MASK_WORDS
 
 
 def hidden(values: int, model: nn.Module, forward: Callable[[], Tensor]) -> int:

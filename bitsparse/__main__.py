@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from . import Arena, __version__, ffn, needs, pack, unpack
-from .backends import kernel_path
-from .format import BITS_DTYPE
+from .kernels.choice import kernel_path
+from .storage.format import BITS_DTYPE
 
 DENSITY = 0.18  # about that of a trained GPT
 FP32_ERROR, TIMES_DENSE_ERROR = 1e-5, 1.5

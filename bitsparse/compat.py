@@ -74,6 +74,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def will_accumulate(parameter: Tensor) -> bool:
+    """In backward: whether this parameter's gradient goes straight to `.grad`, past no hook that would read it."""
+    if not (parameter.is_leaf and parameter.requires_grad) or parameter._backward_hooks:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # its answer under torch.autograd.grad
+        return False
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """The `apply` of an autograd function, without the host time that it spends on `torch.func` transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from . import compat
-from .backends import tile_backend
-from .dispatch import TAGS, refuse_double_backward
-from .format import MISS, MISSED, aligned, tile_count
-from .hidden import activate
-from .keeping import Kept, claim, empty_kept, release, reopen
+from .blocks.dispatch import TAGS, refuse_double_backward
+from .kernels.choice import tile_backend
 from .ops import plain_context
-from .reference import spread_over_values
+from .reference.hidden import activate
+from .reference.tiles import spread_over_values
+from .storage.format import MISS, MISSED, aligned, tile_count
+from .storage.keeping import Kept, claim, empty_kept, release, reopen
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -89,7 +89,7 @@ def _unpack(
         r = x.data.new_empty(len(x.data), len(w_up.data))
         tile_backend(r).unpack(r, tiles)
         if r.is_cuda:
-            from .kernels.fp8 import recompute
+            from .kernels.portable.fp8 import recompute
 
             recompute(r, tiles, x.data, w_up.data, b_up, (x.scale * w_up.scale, r_scale), dy.dtype)
         elif tiles.store.counters[MISSED]:

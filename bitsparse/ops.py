@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import compat
-from .backends import down_and_unpack, kernel_path, up_and_pack
-from .dispatch import define_block
-from .format import aligned, tile_count, tile_grid
-from .hidden import Hidden, Up
-from .keeping import Kept, claim, empty_kept, release, reopen
+from .blocks.dispatch import define_block
+from .kernels.choice import down_and_unpack, kernel_path, up_and_pack
+from .reference.hidden import Hidden, Up
+from .storage.format import aligned, tile_count, tile_grid
+from .storage.keeping import Kept, claim, empty_kept, release, reopen
 
 __all__ = ["block", "block_of_rows", "kernel_path", "plain_context", "under_autocast"]
 

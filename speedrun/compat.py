@@ -12,16 +12,6 @@ from torch import Tensor, fx
 from bitsparse.compat import version
 
 
-def will_accumulate(parameter: Tensor) -> bool:
-    """In backward: whether this parameter's gradient goes straight to `.grad`, past no hook that would read it."""
-    if not (parameter.is_leaf and parameter.requires_grad) or parameter._backward_hooks:
-        return False
-    try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
-    except RuntimeError:  # its answer under torch.autograd.grad
-        return False
-
-
 def is_alone(tensor: Tensor) -> bool:
     """Whether no other tensor has its storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # the storage's Python object is one

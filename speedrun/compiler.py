@@ -14,8 +14,9 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
+from bitsparse.blocks import mlp, recompute
 from speedrun import compat, lean, segments
-from speedrun.lean import mlp, pieces, recompute
+from speedrun.lean import pieces
 from speedrun.lean.matching import Match
 
 

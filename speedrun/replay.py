@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd.function import once_differentiable
 
-from bitsparse.compat import bare_apply
+from bitsparse.compat import bare_apply, will_accumulate
 from speedrun import compat
 from speedrun.compiler import Program
 from speedrun.hardware import memory
@@ -104,7 +104,7 @@ def _frozen(program: Program, inputs: tuple[Tensor, ...], options: Options) -> t
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, counter: Tensor, pool: Any = None) -> Iterator[None]:
-    from bitsparse.matmul import sharing_a_counter
+    from bitsparse.kernels.matmul import sharing_a_counter
 
     # A wait for the device would break the capture for good. This turns it into an exception first.
     with (
@@ -167,7 +167,7 @@ class _Graphs:
         pairs = list(zip(parameters, self.grads, strict=True))
         for parameter, grad in pairs:
             ours = compat.is_alone(grad) if parameter.grad is None else parameter.grad.is_set_to(grad)
-            if not (ours and compat.will_accumulate(parameter)):
+            if not (ours and will_accumulate(parameter)):
                 return False
         if cleared := [(parameter, grad) for parameter, grad in pairs if parameter.grad is None]:
             _zero([grad for _, grad in cleared])

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bitsparse.format import BITS_DTYPE
+from bitsparse.storage.format import BITS_DTYPE
 
 # Kernel tests run on a GPU, and on a CPU in the process that test_interpreter.py starts.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

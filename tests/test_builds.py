@@ -6,17 +6,19 @@ import pytest
 import torch
 from offline_build import building_for
 
-from bitsparse.format import Tiles, new_index, new_store
 from bitsparse.fp8 import E4M3, E5M2, Scaled
-from bitsparse.hidden import Hidden, RowScaled, Up
-from bitsparse.kernels import fp8, portable
+from bitsparse.kernels import portable as lean
+from bitsparse.kernels.hopper import fp8 as lean_fp8
 from bitsparse.kernels.hopper import fused
+from bitsparse.kernels.hopper import head as hopper_head
+from bitsparse.kernels.hopper import lean as hopper
 from bitsparse.kernels.hopper import tiles as hopper_tiles
-from speedrun.lean import kernels as lean
-from speedrun.lean.fp8 import kernels as lean_fp8
-from speedrun.lean.fp8.reference import Activation, Targets
-from speedrun.lean.kernels import hopper, hopper_head
-from speedrun.lean.reference import Heads, Layers
+from bitsparse.kernels.portable import fp8
+from bitsparse.kernels.portable import tiles as portable
+from bitsparse.reference.fp8 import Activation, Targets
+from bitsparse.reference.hidden import Hidden, RowScaled, Up
+from bitsparse.reference.lean import Heads, Layers
+from bitsparse.storage.format import Tiles, new_index, new_store
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 

@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import compat, format
+from .. import compat
+from ..storage import format
 
 MISS = tl.constexpr(format.MISS)
 CURSOR = tl.constexpr(format.CURSOR)

@@ -3,6 +3,7 @@
 import sys
 import types
 
+from .. import blocks as _blocks  # noqa: F401  (the package, before a stand-in could take its name)
 from . import arena, blocks, patch
 
 # A model that 0.1.0 pickled names these classes. Its chains are ignored, since plans are now made at each call.

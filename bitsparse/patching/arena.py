@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..arena import ArenaStats, BaseArena, Reading, Readings, is_capturing, new_tag, read_stats, with_headroom
-from ..format import COUNTERS, CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
+from ..storage.arena import ArenaStats, BaseArena, Reading, Readings, is_capturing, new_tag, read_stats, with_headroom
+from ..storage.format import COUNTERS, CURSOR, MISSED, UNIT_BYTES, Store, new_store, roomy_store
 from .ledger import Buffer, Call, Ledger, Record
 
 _EPOCH_STEPS = 16  # demand is remembered for one to two epochs

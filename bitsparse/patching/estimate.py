@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..arena import BaseArena, with_headroom
-from ..format import CURSOR, UNIT_BYTES, Store, roomy_store
+from ..storage.arena import BaseArena, with_headroom
+from ..storage.format import CURSOR, UNIT_BYTES, Store, roomy_store
 from .blocks import find_blocks
 from .ledger import CHECKPOINTED
 from .patch import patches, plan_unless_replaced

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..ffn import DTYPES
-from ..lora import Adapter
+from ..blocks.ffn import DTYPES
+from ..blocks.lora import Adapter
 from .proofs import TENSOR, Flags, names_in, origin, steps_of
 
 # Code of other libraries that cannot be run on a symbol is known by where it was written.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import compat
-from ..format import CURSOR, MASK_WORDS, MISSED, tile_count
+from ..storage.format import CURSOR, MASK_WORDS, MISSED, tile_count
 
 _INDEX_BYTES = 4 * (MASK_WORDS + 1)  # a tile's mask and prefix
 _FIRST_JUDGED, _JUDGED_EVERY = 4, 16  # passes; judging takes host time

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import compat
-from ..backends import FUSED_ROWS, fused_backend
+from ..kernels.choice import FUSED_ROWS, fused_backend
 from ..ops import block
 from .arena import BlockArena
 from .ledger import RowBytes

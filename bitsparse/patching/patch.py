@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..arena import ArenaStats
+from ..storage.arena import ArenaStats
 from .arena import Arenas, BlockArena
 from .blocks import Block, find_blocks, why_none
 from .ledger import warn_while_compiling

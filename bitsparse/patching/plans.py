@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..arena import BaseArena
-from ..ffn import compute_dtype, ffn
-from ..lora import Adapter, lora_ffn
-from ..routed import routed_ffn, suits_grouped_mm
+from ..blocks.ffn import compute_dtype, ffn
+from ..blocks.lora import Adapter, lora_ffn
+from ..blocks.routed import routed_ffn, suits_grouped_mm
+from ..storage.arena import BaseArena
 from .blocks import is_relu_module
 from .layers import Projection, activation_steps, projection, unfit
 from .ledger import RowBytes

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .. import compat
-from ..arena import new_tag
-from ..backends import tile_backend
-from ..dispatch import refuse_batched_gradients, saved_tensors
-from ..format import MASK_WORDS, TILE, Store, Tiles, aligned, tile_grid
-from ..hidden import Hidden, Up
+from ..blocks.dispatch import refuse_batched_gradients, saved_tensors
+from ..kernels.choice import tile_backend
+from ..reference.hidden import Hidden, Up
+from ..storage.arena import new_tag
+from ..storage.format import MASK_WORDS, TILE, Store, Tiles, aligned, tile_grid
 from .arena import BlockArena
 from .ledger import Call
 

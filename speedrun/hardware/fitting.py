@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from bitsparse.blocks.options import HEAD_CHUNK
 from speedrun import optimizing, ranks, replay
 from speedrun.hardware import memory
-from speedrun.lean.options import HEAD_CHUNK
 
 _HEAD_CHUNKS = HEAD_CHUNK, HEAD_CHUNK // 2, HEAD_CHUNK // 4
 _EFFICIENT_TOKENS = 16384  # a smaller pass loses more time than recomputing attention's tensors does

@@ -5,7 +5,7 @@ Whatever is not found stays as it was written. Each stand-in is an autograd func
 which `kernels` has in Triton.
 """
 
-from .options import FP8, Options
-from .pieces import stand_in
+from bitsparse.blocks.options import FP8, Options
+from speedrun.lean.pieces import stand_in
 
 __all__ = ["FP8", "Options", "stand_in"]

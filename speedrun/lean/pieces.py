@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from bitsparse.blocks import attention, embedding, head, mlp
 from speedrun import compat
 from speedrun.compat import example
-
-from . import attention, embedding, head, mlp, plain
-from .matching import Match, Pattern
+from speedrun.lean import plain
+from speedrun.lean.matching import Match, Pattern
 
 MAX_WIDTH = 8192  # a norm's kernel holds whole rows
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matching import either
+from speedrun.lean.matching import either
 
 
 def _norm(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:

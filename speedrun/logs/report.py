@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from bitsparse.backends import kernel_path
+from bitsparse.blocks.fp8.steps import has_kernels
+from bitsparse.blocks.options import HEAD_CHUNK
+from bitsparse.kernels.choice import kernel_path
 from speedrun.hardware.memory import GIB
-from speedrun.lean.fp8.steps import has_kernels
-from speedrun.lean.options import HEAD_CHUNK
 
 
 def size(model: Any, settings: Any, fitted: Any, needed_bytes: int) -> list[str]:

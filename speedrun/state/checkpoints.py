@@ -151,3 +151,10 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str | Pat
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise Refusal(f"{source} does not fit the model: {error}; use weights from this trainer") from None
+
+
+def initialize(model: nn.Module, source: str | Path, settings: object) -> None:
+    """Gives a new model of these settings the weights in a state dict, a checkpoint or a run's folder."""
+    weights, _ = read_weights(source)
+    require_same(model_sizes(weights), settings, source)
+    load_weights(model, weights, source)

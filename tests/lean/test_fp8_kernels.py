@@ -4,11 +4,13 @@ import pytest
 import torch
 from checks import bits, error
 
-from bitsparse.format import Tiles, new_index, new_store, tile_count
+from bitsparse.blocks.fp8 import steps
 from bitsparse.fp8 import E4M3, E5M2, Scaled
-from bitsparse.hidden import Up
-from speedrun.lean.fp8 import kernels, reference, steps
-from speedrun.lean.fp8.reference import Activation, shuffled
+from bitsparse.kernels.hopper import fp8 as kernels
+from bitsparse.reference import fp8 as reference
+from bitsparse.reference.fp8 import Activation, shuffled
+from bitsparse.reference.hidden import Up
+from bitsparse.storage.format import Tiles, new_index, new_store, tile_count
 
 pytestmark = pytest.mark.gpu
 TOKENS, WIDTH, HIDDEN = 203, 192, 320

@@ -9,9 +9,10 @@ from models import SEQ_LEN, WIDTH, batch, build, gradients
 
 import train_gpt
 from bitsparse import Arena
+from bitsparse.blocks import head, mlp
+from bitsparse.reference.lean import IGNORED, cap
 from speedrun.hardware import memory
-from speedrun.lean import FP8, Options, head, mlp
-from speedrun.lean.reference import IGNORED, cap
+from speedrun.lean import FP8, Options
 from speedrun.logs import report
 
 pytestmark = pytest.mark.usefixtures("needs_fp8")

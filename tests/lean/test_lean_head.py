@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from checks import error
 
-from bitsparse.backends import kernel_path
-from speedrun.lean import Options, head
-from speedrun.lean.reference import IGNORED, cap
+from bitsparse.blocks import head
+from bitsparse.kernels.choice import kernel_path
+from bitsparse.reference.lean import IGNORED, cap
+from speedrun.lean import Options
 
 pytestmark = pytest.mark.gpu
 

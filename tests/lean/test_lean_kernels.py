@@ -2,11 +2,12 @@ import pytest
 import torch
 from checks import INTERPRETING, KERNEL_DEVICE, error, needs_kernels
 
-from bitsparse import backends
-from bitsparse.format import tile_grid
-from bitsparse.hidden import Hidden, Up
-from speedrun.lean import kernels, reference
-from speedrun.lean.reference import Heads, Layers
+from bitsparse.kernels import choice as backends
+from bitsparse.kernels import portable as kernels
+from bitsparse.reference import lean as reference
+from bitsparse.reference.hidden import Hidden, Up
+from bitsparse.reference.lean import Heads, Layers
+from bitsparse.storage.format import tile_grid
 
 pytestmark = needs_kernels
 EPS = torch.finfo(torch.float32).eps

@@ -7,9 +7,10 @@ import torch
 from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
 
-from bitsparse import backends
+from bitsparse.blocks import head
+from bitsparse.kernels import choice as backends
 from speedrun.hardware import memory
-from speedrun.lean import Options, head
+from speedrun.lean import Options
 
 EVERY_PIECE = {"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1}
 CACHES = [{"ffn_cache": cache} for cache in ("dense", "bitsparse", "checkpoint")] + [

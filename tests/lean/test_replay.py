@@ -7,7 +7,7 @@ from models import batch, build, gradients
 
 import train_gpt
 from benchmarks.edits import edited
-from bitsparse import backends
+from bitsparse.kernels import choice as backends
 from speedrun import replay
 
 SECOND = "return x + self.mlp(self.norm2(x))"

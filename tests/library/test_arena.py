@@ -7,8 +7,10 @@ import pytest
 import torch
 from blocks import assert_equal_to_dense, make_block, results
 
-import bitsparse.arena
-from bitsparse import Arena, ffn, keeping, reference
+import bitsparse.storage.arena
+from bitsparse import Arena, ffn
+from bitsparse.reference import tiles as reference
+from bitsparse.storage import keeping
 
 
 @pytest.fixture
@@ -17,7 +19,7 @@ def block(device):
 
 
 def test_a_reading_stays_as_it_arrived_when_its_memory_is_used_again():
-    readings = bitsparse.arena.Readings()
+    readings = bitsparse.storage.arena.Readings()
     with torch.inference_mode():
         first = readings.request(torch.tensor([7, 1, 0]), "first")
     assert readings.take() == [first]
@@ -88,7 +90,7 @@ def test_a_captured_arena_reads_nothing_in_the_capture_and_follows_replays(nbyte
     """A replay is played here by writing the counters as the captured kernels would."""
     block, arena = make_block(128, 8, 64, torch.float32, "cpu")[0], Arena(nbytes, "cpu")
     with (
-        mock.patch.object(bitsparse.arena, "is_capturing", return_value=True),
+        mock.patch.object(bitsparse.storage.arena, "is_capturing", return_value=True),
         mock.patch.object(arena._readings, "request", side_effect=AssertionError),
         mock.patch.object(arena, "_take_readings", side_effect=AssertionError),
     ):

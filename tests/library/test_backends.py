@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from bitsparse import backends
+from bitsparse.kernels import choice as backends
 
 
 @pytest.fixture

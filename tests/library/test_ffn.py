@@ -9,8 +9,9 @@ from checks import bytes_left_by, error, saved_by
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from bitsparse import Arena, backends, ffn
-from bitsparse.format import Store
+from bitsparse import Arena, ffn
+from bitsparse.kernels import choice as backends
+from bitsparse.storage.format import Store
 
 GPU_PATHS = ["portable-tiles", "hopper-tiles", "hopper-fused"]
 SIZES = 200, 72, 320  # ragged against tiles, and against the blocks of every matmul

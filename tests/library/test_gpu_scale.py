@@ -7,7 +7,8 @@ from checks import error
 from triton import knobs
 
 import bitsparse
-from bitsparse import Arena, backends, ffn
+from bitsparse import Arena, ffn
+from bitsparse.kernels import choice as backends
 
 pytestmark = pytest.mark.gpu
 

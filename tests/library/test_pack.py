@@ -5,7 +5,7 @@ import torch
 from checks import bits, random_bits
 
 import bitsparse
-from bitsparse.format import BITS_DTYPE
+from bitsparse.storage.format import BITS_DTYPE
 
 
 @pytest.mark.parametrize("sign_packing", [False, True])

@@ -4,9 +4,9 @@ import pytest
 import torch
 from offline_build import building_for
 
-from bitsparse.format import Tiles, new_index, new_store
-from bitsparse.kernels import dropout, routed
-from bitsparse.routing import route
+from bitsparse.kernels.portable import dropout, routed
+from bitsparse.reference.routing import route
+from bitsparse.storage.format import Tiles, new_index, new_store
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 99 << 10), (90, 227 << 10)])

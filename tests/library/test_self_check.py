@@ -13,7 +13,7 @@ import torch
 
 import bitsparse
 from bitsparse import __main__ as self_check
-from bitsparse import reference
+from bitsparse.reference import tiles as reference
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 from checks import INTERPRETING, KERNEL_DEVICE, bits, error, needs_kernels, random_bits
 
-from bitsparse import backends, reference
-from bitsparse.format import CURSOR, MISS, MISSED, Store, Tiles, new_index, new_store, tile_count
-from bitsparse.hidden import Hidden, Up
-from bitsparse.kernels import dropout, portable, routed
-from bitsparse.routing import route
+from bitsparse.kernels import choice as backends
+from bitsparse.kernels.portable import dropout, routed
+from bitsparse.kernels.portable import tiles as portable
+from bitsparse.reference import tiles as reference
+from bitsparse.reference.hidden import Hidden, Up
+from bitsparse.reference.routing import route
+from bitsparse.storage.format import CURSOR, MISS, MISSED, Store, Tiles, new_index, new_store, tile_count
 
 pytestmark = needs_kernels
 GUARD = 8192

@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bitsparse
-from bitsparse import keeping, lora, ops, routed
+from bitsparse import ops
+from bitsparse.blocks import lora, routed
 from bitsparse.patching.arena import PatchArena
 from bitsparse.patching.patch import patches
+from bitsparse.storage import keeping
 
 WIDTH, HIDDEN, VOCAB = 32, 192, 50
 

@@ -25,8 +25,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from bitsparse import reference
-from bitsparse.arena import Reading
+from bitsparse.reference import tiles as reference
+from bitsparse.storage.arena import Reading
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,9 @@ import torch
 from patch_support import WIDTH, Allocations, Squared, arena_bytes, error, pair, recomputed_tiles, stack
 
 import bitsparse
-from bitsparse import reference
-from bitsparse.format import Store, Tiles, tile_count
 from bitsparse.patching import small
+from bitsparse.reference import tiles as reference
+from bitsparse.storage.format import Store, Tiles, tile_count
 
 pytestmark = pytest.mark.filterwarnings("ignore:The BitSparse patch")
 

@@ -20,7 +20,7 @@ def test_the_log_and_the_metrics(tmp_path, capsys):
     toy.train_here(settings)
     console, log = capsys.readouterr().out, (tmp_path / "run" / "log.txt").read_text()
     assert log.endswith(console)
-    for name in ("train_gpt.py", "speedrun/shards.py", "speedrun/lean/__init__.py", "bitsparse/arena.py"):
+    for name in ("train_gpt.py", "speedrun/shards.py", "speedrun/logs/runlog.py", "bitsparse/storage/arena.py"):
         assert (toy.ROOT / name).read_text() in log
     assert json.loads(re.search("^settings: (.*)", console, re.M)[1]).items() >= settings.items()
     assert f"torch {torch.__version__}" in console and "hardware: 1 x CPU" in console

@@ -6,11 +6,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...format import MISSED, Tiles
-from ...hidden import Hidden, Up
-from ...matmul import Epilogue, Marked, matmul, tiles
-from ...matmul.tiles import Tile
+from ...reference.hidden import Hidden, Up
+from ...storage.format import MISSED, Tiles
 from ..common import MISS
+from ..matmul import Epilogue, Marked, matmul, tiles
+from ..matmul.tiles import Tile
 from . import warp
 
 

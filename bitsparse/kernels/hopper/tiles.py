@@ -9,12 +9,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...format import Store, Tiles
-from ...hidden import Hidden
-from ...matmul import ptx
-from ...matmul.tiles import STAGE_BYTES, Tile, load, locate
+from ...reference.hidden import Hidden
+from ...storage.format import Store, Tiles
 from ..common import CURSOR, MISS, SIGNED, Launcher, as_unsigned
-from ..portable import recompute_and_differentiate
+from ..matmul import ptx
+from ..matmul.tiles import STAGE_BYTES, Tile, load, locate
+from ..portable.tiles import recompute_and_differentiate
 from . import warp
 
 __all__ = ["activate_and_pack", "pack", "recompute_and_differentiate", "unpack", "unpack_and_differentiate"]

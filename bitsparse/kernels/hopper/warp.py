@@ -10,11 +10,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...format import Tiles
-from ...hidden import Hidden
-from ...matmul import ptx, tiles
-from ...matmul.tiles import Tile
+from ...reference.hidden import Hidden
+from ...storage.format import Tiles
 from ..common import CURSOR, MISS, MISSED, as_unsigned, units_for
+from ..matmul import ptx, tiles
+from ..matmul.tiles import Tile
 
 
 class Cache(NamedTuple):

@@ -1,0 +1,42 @@
+"""What the stand-ins keep for backward. They read this at each call, so a change needs no new trace."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import Arena
+
+# Each chunk reads and writes the whole fp32 gradient of the head, which its matmul hides at this size.
+HEAD_CHUNK = 8192
+
+
+class FP8:
+    """What a model's FP8 stand-ins have to report."""
+
+    def __init__(self) -> None:
+        self.left_out: set[str] = set()  # the pieces that stay in bf16, and why
+        self._counters: dict[torch.device, Tensor] = {}
+
+    def counter(self, device: torch.device) -> Tensor:
+        """Of saturated values. A replayed pass adds to it too."""
+        if device not in self._counters:
+            self._counters[device] = torch.zeros((), dtype=torch.int64, device=device)
+        return self._counters[device]
+
+    def take_saturated(self) -> int:
+        """The values that saturated since the last call. This waits for the device."""
+        total = sum(map(int, self._counters.values()))
+        for counter in self._counters.values():
+            counter.zero_()
+        return total
+
+
+@dataclass
+class Options:
+    ffn_cache: str = "dense"
+    arena: Arena | None = None  # with none, BitSparse gives each MLP's values a tensor of their exact size
+    sign_packing: bool = False
+    recompute_attention: bool = False
+    head_chunk: int = HEAD_CHUNK  # tokens whose logits exist at one time
+    fp8: FP8 | None = None

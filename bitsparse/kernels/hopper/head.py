@@ -1,0 +1,170 @@
+"""The head on Hopper, with no pass over the logits outside its matmuls.
+
+With c the cap and e = exp(c z / sqrt(z² + c²)), the gradient of a token's logit z is
+
+    (e - total, at the target) / (z² + c²)^1.5  ×  c³ / total
+    (e, elsewhere)
+
+The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
+and that place is put right afterwards. The right factor is one number per token. It is folded into x for the
+weight's gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...reference import lean as reference
+from ...reference.hidden import Up
+from ...storage.format import aligned
+from ..matmul import Epilogue, matmul, ptx, tiles
+from ..matmul.tiles import Tile
+from ..portable.head import add_product, capped_exp
+from ..portable.norm import load_wide
+
+_IGNORED = tl.constexpr(reference.IGNORED)
+_EXTRA_INPUTS = 8  # two for the bias, and zeros that keep rows a multiple of 16 bytes
+_SUMMED_TOKENS = tl.constexpr(32)
+
+
+class Outputs(NamedTuple):
+    out: Tensor  # the left factor if there are targets, or else the logits
+    transposed: Tensor | None = None  # in FP8, where both are e5m2 and the left factor includes c³
+    hits: Tensor | None = None  # each token's logit for its target
+
+
+class _Softmax(NamedTuple):
+    out: Tensor
+    transposed: Tensor | None
+    hits: Tensor | None
+    totals: Tensor  # in parts
+    targets: Tensor | None
+    SOFTCAP: gl.constexpr
+
+
+@gluon.jit
+def _softmax(tile: Tile, operands: _Softmax) -> None:
+    DTYPE: gl.constexpr = operands.out.dtype.element_ty if operands.transposed is None else gl.bfloat16
+    CUBE: gl.constexpr = operands.SOFTCAP * operands.SOFTCAP * operands.SOFTCAP
+    top, own_rows = tile.row & -64, (ptx.lane(), ptx.lane() + 32)
+    if operands.targets is not None:
+        # Each lane also looks for the targets of two rows. Those loads are answered while it works on its quads.
+        wanted = [gl.load(operands.targets + gl.minimum(top + own, tile.rows - 1)) for own in own_rows]
+
+    quads, results = tiles.staged(tile), ()
+    for band in gl.static_range(4):
+        totals: gl.tuple = ()
+        for q in gl.static_range(4 * band, 4 * band + 4):
+            logits, total, left = ptx.widen_quad(quads[q], DTYPE), gl.to_tensor(0.0), ()
+            for j in gl.static_range(8):
+                e, root = capped_exp(logits[j], operands.SOFTCAP)
+                total += e
+                cube = root * root * root
+                left += (e * (cube if operands.transposed is None else cube * CUBE),)
+            if operands.transposed is not None:
+                results += (ptx.narrow_to_fp8(left, "e5m2"),)
+            else:
+                results += (quads[q] if operands.targets is None else ptx.narrow_quad(left, DTYPE),)
+            tiles.store_quad(operands.out, tile, results[q], q)
+            totals += (total,)
+        tiles.store_row_sums(operands.totals, totals, tile, band)
+
+    if operands.transposed is not None:
+        tiles.store_transposed(operands.transposed, tile, results)
+    if operands.targets is not None:
+        for i in gl.static_range(2):
+            target, token = gl.maximum(wanted[i].to(gl.int32), 0), top + own_rows[i]
+            z = tiles.staged_value(tile, own_rows[i], target & 63) << 16
+            ptx.store_word(operands.hits + token, z, (target >> 6 == tile.column >> 6) & (token < tile.rows))
+
+
+@triton.jit
+def sum_parts_kernel(parts: tl.tensor, sums: tl.tensor, tokens: tl.tensor, PARTS: tl.constexpr) -> None:
+    token, total = tl.program_id(0) * _SUMMED_TOKENS + tl.arange(0, _SUMMED_TOKENS), 0.0
+    for first in tl.static_range(0, PARTS, 128):
+        part = first + tl.arange(0, 128)[:, None].to(tl.int64)
+        total += load_wide(parts + part * tokens + token, (part < PARTS) & (token < tokens))
+    tl.store(sums + token, tl.sum(total, 0), mask=token < tokens)
+
+
+def multiply(
+    up: Up, softcap: float, outputs: Outputs, targets: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """Fills the outputs, and returns each softmax's total."""
+    x, weight, bias = up
+    assert bias is not None
+    totals = x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
+    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, gl.constexpr(softcap)))
+    matmul(aligned(x), weight, epilogue, b_by_rows=True, row_scales=scales, bias=bias, dtype=bias.dtype)
+    sums = totals.new_empty(len(x))
+    sum_parts_kernel[(-(-len(x) // _SUMMED_TOKENS.value),)](totals, sums, len(x), len(totals))
+    return sums
+
+
+def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
+    logits = x.new_empty(len(x), len(weight))
+    return logits, multiply(Up(x, weight, bias), softcap, Outputs(logits))
+
+
+@triton.jit
+def right_factor_kernel(
+    x: tl.tensor,
+    targets: tl.tensor,
+    hits: tl.tensor,
+    totals: tl.tensor,
+    at_target: tl.tensor,
+    factors: tl.tensor,
+    folded: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    total = tl.load(totals + token)
+    e, root = capped_exp(tl.load(hits + token), SOFTCAP)
+    tl.store(at_target + token, (e - total) * (root * root * root))
+    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, SOFTCAP * SOFTCAP * SOFTCAP / total)
+    tl.store(factors + token, factor)
+    inputs = tl.where(column == WIDTH, 1.0, load_wide(x + token * WIDTH + column, column < WIDTH)) * factor
+    # The bias's second input is what rounding takes from its first.
+    inputs = tl.where(column == WIDTH + 1, factor - factor.to(tl.bfloat16).to(tl.float32), inputs)
+    tl.store(folded + token * INPUTS + column, inputs, mask=column < INPUTS)
+
+
+def factorize(
+    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The targets' logits, the totals, both factors, and x with its extra inputs times the right factor."""
+    (tokens, width), inputs = x.shape, x.size(1) + _EXTRA_INPUTS
+    at_target, folded = x.new_empty(tokens, 1), x.new_empty(tokens, inputs)
+    hits, right = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    left = x.new_empty(tokens, len(weight))
+    totals = multiply(Up(x, weight, bias), softcap, Outputs(left, hits=hits), targets)
+    sizes = width, inputs, triton.next_power_of_2(inputs)
+    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *sizes, softcap)
+    left.scatter_(1, reference.columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
+    return hits, totals, left, right, folded
+
+
+def differentiate(
+    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice]
+) -> tuple[Tensor, ...]:
+    """Each token's logit for its target, its softmax's total and its right factor, and the parameters' gradients.
+
+    x becomes its own gradient, but for that factor.
+    """
+    width, found = x.size(1), []
+    sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32)
+    for chunk in chunks:
+        hit, total, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
+        found.append((hit, total, right))
+        torch.mm(left, weight, out=x[chunk])
+        add_product(sums, left.T, folded, fresh=chunk.start == 0)
+        del left  # before the next chunk's is made
+    return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width] + sums[:, width + 1]

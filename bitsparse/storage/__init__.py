@@ -1,0 +1,1 @@
+"""Where packed values live: the tile format, packed tensors and arenas."""
