@@ -35,9 +35,12 @@ def download_data(repository: str, path: Path) -> None:
 
     with _refusing(repository, path.name):
         path.parent.mkdir(parents=True, exist_ok=True)
+        # The hash is asked for first, so that nothing depends on the hub once the file has arrived.
+        url = hf_hub_url(repository, path.name, repo_type="dataset")
+        metadata = get_hf_file_metadata(url, retry_on_errors=True)
         with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
             partial = Path(hf_hub_download(repository, path.name, repo_type="dataset", local_dir=folder))
-            _check(partial, get_hf_file_metadata(hf_hub_url(repository, path.name, repo_type="dataset")).etag or "")
+            _check(partial, metadata.etag or "")
             partial.replace(path)
 
 
