@@ -1,12 +1,16 @@
-"""Download the GPT-2-tokenized FineWeb shards from the Hugging Face hub."""
+"""Download FineWeb, already tokenized: the validation shard and the first N training shards, 200 MB each.
 
+python -m speedrun.data.fineweb 18
+"""
+
+import argparse
 import math
 import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from speedrun.data.hub import download_data
-from speedrun.errors import Refusal
+from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
 from speedrun.shards import open_shard
 
@@ -29,7 +33,7 @@ def shards_for(steps: int, batch_tokens: int) -> int:
 def fetch_command(pattern: str, train_shards: int) -> str:
     folder = Path(pattern).parent
     elsewhere = "" if folder == FOLDER else f" --out_dir {shlex.quote(str(folder))}"
-    return f"python data/cached_fineweb10B.py {train_shards}{elsewhere}"
+    return f"python -m speedrun.data.fineweb {train_shards}{elsewhere}"
 
 
 def fetch(train_shards: int, folder: Path = FOLDER) -> None:
@@ -55,3 +59,17 @@ def fetch_needed(train_files: str, val_files: str, steps: int, batch_tokens: int
         fetch(min(shards_for(steps, batch_tokens), TRAIN_SHARDS), user_path(train_files).parent)
     if is_fineweb(val_files):
         fetch(0, user_path(val_files).parent)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shards", nargs="?", type=int, default=18, help="0 to 103 (default: 18, enough for the recipe)")
+    parser.add_argument("--out_dir", type=user_path, default=FOLDER, help="default: %(default)s")
+    arguments = parser.parse_args()
+    with exit_on_refusal():
+        fetch(arguments.shards, arguments.out_dir)
+    print(f"{arguments.out_dir} holds the validation shard and the first {arguments.shards} training shard(s)")
+
+
+if __name__ == "__main__":
+    main()

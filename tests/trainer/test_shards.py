@@ -95,8 +95,8 @@ def test_bad_shards_are_refused_before_anything_is_written(refusal, tmp_path, na
         ({"batch_tokens": 512, "repeat_data": True}, "lower batch_tokens"),
         ({"val_tokens": 200}, "pass --val_tokens 192"),
         ({"train_files": "absent/*.bin"}, "matches no file"),
-        ({"val_files": fineweb.VAL_FILES}, "run: python data/cached_fineweb10B.py 0"),
-        ({"train_files": "my data/fineweb_train_*.bin"}, "cached_fineweb10B.py 1 --out_dir 'my data'"),
+        ({"val_files": fineweb.VAL_FILES}, "run: python -m speedrun.data.fineweb 0"),
+        ({"train_files": "my data/fineweb_train_*.bin"}, "speedrun.data.fineweb 1 --out_dir 'my data'"),
     ],
 )
 def test_too_little_data(refusal, tmp_path, monkeypatch, changes, words):
@@ -106,4 +106,4 @@ def test_too_little_data(refusal, tmp_path, monkeypatch, changes, words):
 
 def test_a_bare_run_names_the_download(refusal, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert refusal().endswith("run: python data/cached_fineweb10B.py 18")
+    assert refusal().endswith("run: python -m speedrun.data.fineweb 18")
