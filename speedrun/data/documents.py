@@ -1,28 +1,39 @@
-"""Read text, JSON Lines and Parquet as a stream of documents, a piece of bounded size at a time."""
+"""Read files of any format as a stream of documents, a piece of bounded size at a time."""
 
 import argparse
+import codecs
 import io
-import json
-import os
+import itertools
 import re
-import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
 
+from speedrun.data import records
+from speedrun.data.compression import unpack, unpacked_name
+from speedrun.data.sources import STDIN as STDIN
+from speedrun.data.sources import SUFFIXES, display_name, reading
+from speedrun.data.sources import find_files as find_files
 from speedrun.errors import Refusal
 
 PIECE_CHARS = 1 << 16
 UNBROKEN_CHARS = 1 << 17  # a longer word or gap is cut where it stands, as tiktoken overflows on a million
-RECORD_CHARS = 32_000_000  # the most in a line of JSON or a row of Parquet, which are read whole
-STDIN = Path("-")
-FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-SUFFIXES = ["txt", "md", "rst", "jsonl", "ndjson", "json.gz", "json.zst", "parquet"]
-COMPRESSED = (".gz", ".zst", ".xz", ".bz2")
+TEXT_KEY = "text"
+FORMATS = ["text", "json", "jsonl", "csv", "tsv", "unquoted_tsv", "parquet"]
+FORMAT_OF_SUFFIX = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
 # GPT-2 has no token that runs from a word into the white space after it, so a cut there changes no token.
 UP_TO_LAST_WORD_END = re.compile(r".*\S(?=[ \t\n])", re.DOTALL)
 LINE_OF_JSON = re.compile(r'\{ *"[^"\n]*" *:[^\n]*(\}[ \t]*\n|\Z)')
+ARRAY_OF_OBJECTS = re.compile(r'\[\s*\{\s*"[^"\n]*"\s*:')
 CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
 
 
@@ -33,95 +44,77 @@ class Piece(NamedTuple):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=["text", "jsonl", "parquet"], help="of every input (default: as each file's name says)")
-    add("--text_key", default="text", help="the text's key in JSON Lines, or column in Parquet (default: %(default)s)")
+    add("--format", choices=FORMATS, help="of every input (default: as each file's name says)")
+    add("--text_key", default=TEXT_KEY, help="the text's key in JSON, or its column in a table (default: %(default)s)")
     add("--suffixes", nargs="+", default=SUFFIXES, help=f"files to read in folders (default: {' '.join(SUFFIXES)})")
 
 
-def unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+def format_of(path: Path, form: str | None) -> str | None:
+    """`form` if it is given, or else what the name says. None is read as text, unless it looks like something else."""
+    return form or FORMAT_OF_SUFFIX.get(unpacked_name(path).suffix.lower())
 
 
-def find_files(paths: Sequence[Path], suffixes: Sequence[str] = SUFFIXES) -> tuple[list[Path], int]:
-    """The files named, and in name order those below the folders named; and how many had another suffix."""
-    wanted = tuple(sorted({f".{suffix.lstrip('.').lower()}" for suffix in suffixes}))
-    files, others = [], 0
-    for path in paths:
-        if path != STDIN and path.is_dir():
-            below = set(_visible_files(path))
-            below -= {file for file in below if file != unpacked(file) in below}  # the same text twice
-            matching = [
-                file for file in below if any(form.name.lower().endswith(wanted) for form in (file, unpacked(file)))
-            ]
-            if not matching:
-                raise Refusal(f"{path} holds no file ending in {', '.join(wanted)}; name others with --suffixes")
-            files += sorted(matching)
-            others += len(below) - len(matching)
-        else:
-            files.append(path)
-    for file in files:
-        if file != STDIN and not file.exists():
-            raise Refusal(f"{file} is {'a link to nothing' if file.is_symlink() else 'not there'}; check the path")
-    return list({file.resolve(): file for file in files}.values()), others
-
-
-def _visible_files(top: Path) -> Iterator[Path]:
-    """Through linked folders too, each once."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    seen = set()
-    for folder, folders, names in os.walk(top, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if name[0] != ".")
-        paths = (Path(folder, name) for name in names if name[0] != ".")
-        yield from (path for path in paths if path.is_file() or not path.exists())
+def require_flags_to_apply(files: Sequence[Path], text_key: str, form: str | None, split_at: str | None) -> None:
+    """A flag that no input can use shows that the files would not be read as the user expects."""
+    is_text = [format_of(file, form) in (None, "text") for file in files]
+    if text_key != TEXT_KEY and all(is_text):
+        raise Refusal(
+            f"--text_key {text_key} does not apply, since {display_name(files[0])} is read as plain text; "
+            "pass --format csv, tsv, json or parquet, or leave the flag out"
+        )
+    if split_at is not None and not any(is_text):
+        raise Refusal("--split_at applies to plain text, and no input is that; leave the flag out")
+    if split_at == "":
+        raise Refusal("--split_at is empty; give the text that stands between documents, such as '<|endoftext|>'")
 
 
 def read_pieces(
-    files: Iterable[Path], text_key: str, advance: Callable[[int], object] = int, form: str | None = None
+    files: Iterable[Path],
+    text_key: str,
+    advance: Callable[[int], object] | None = None,
+    form: str | None = None,
+    split_at: str | None = None,
 ) -> Iterator[Piece]:
-    """A text file is one document, and so is a line of JSON or a row of Parquet.
+    """A record is one document. So is a text file, or each of its parts between two of `split_at`.
 
-    `advance` is told of the bytes read. `form` is text, jsonl or parquet; by default a file's name tells.
+    `advance` is told of the bytes read. `form` is one of FORMATS; by default a file's name tells.
     """
     for path in files:
-        name = "standard input" if path == STDIN else str(path)
-        try:
-            with sys.stdin.buffer if path == STDIN else path.open("rb") as raw:
-                done = 0
-                for document in _documents(raw, name, form or FORMATS.get(unpacked(path).suffix.lower()), text_key):
-                    for piece in _pieces(document):
-                        yield piece
+        with reading(path) as raw:
+            done = 0
+            for document in _documents(raw, display_name(path), format_of(path, form), text_key, split_at):
+                for piece in _pieces(document):
+                    yield piece
+                    if advance:
                         position = raw.tell() if raw.seekable() else done + len(piece.text)
                         advance(position - done)
                         done = position
-        except Refusal:
-            raise
-        except UnicodeDecodeError:
-            raise Refusal(f"{name} is not UTF-8; save it as UTF-8, or convert it with iconv -t UTF-8") from None
-        except Exception as error:  # each decompressor has an error class of its own
-            raise Refusal(f"cannot read {name}: {error}; check that it is whole, and what its name says") from None
 
 
-def _documents(raw: BinaryIO, name: str, form: str | None, text_key: str) -> Iterator[Iterable[str]]:
-    from xopen import xopen
-
+def _documents(
+    raw: BinaryIO, name: str, form: str | None, text_key: str, split_at: str | None
+) -> Iterator[Iterable[str]]:
     if form == "parquet":
-        records = _parquet_texts(raw, name, text_key)
+        yield from _record_documents(records.parquet_texts(raw, name, text_key))
+        return
+    stream = unpack(raw)
+    head = stream.peek(4096)[:4096]
+    _require_text(head, name)
+    file = io.TextIOWrapper(stream, "utf-8-sig")
+    if form in (None, "text"):
+        blocks = _text_blocks(file, name, may_be_json=form is None)
+        parts = _split(blocks, split_at) if split_at else [blocks]
+        yield from (_trimmed(part, name) for part in parts)
+    elif form in ("csv", "tsv", "unquoted_tsv"):
+        yield from _record_documents(records.table_texts(file, name, text_key, form))
+    elif head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        yield from _record_documents(records.json_array_texts(file, name, text_key))
     else:
-        stream: Any = xopen(raw, "rb", threads=0)
-        _require_text(stream.peek(4096)[:4096], name)
-        file = io.TextIOWrapper(stream, "utf-8-sig")
-        if form != "jsonl":
-            yield _trimmed_text(file, name, may_be_json=form is None)
-            return
-        records = _json_texts(file, name, text_key)
-    yield from ([re.sub(r"\r\n?", "\n", text)] for text in records if text and not text.isspace())
+        yield from _record_documents(records.json_lines_texts(file, name, text_key))
+
+
+def _record_documents(texts: Iterable[str | None]) -> Iterator[list[str]]:
+    return ([re.sub(r"\r\n?", "\n", text)] for text in texts if text and not text.isspace())
 
 
 def _require_text(head: bytes, name: str) -> None:
@@ -135,69 +128,57 @@ def _require_text(head: bytes, name: str) -> None:
         )
 
 
-def _trimmed_text(file: TextIO, name: str, may_be_json: bool) -> Iterator[str]:
-    """Without the blank lines at the file's start and end."""
+def _text_blocks(file: TextIO, name: str, may_be_json: bool) -> Iterator[str]:
+    while block := file.read(PIECE_CHARS):
+        if may_be_json and (start := block.lstrip()):
+            if LINE_OF_JSON.match(start):
+                raise Refusal(f"{name} looks like JSON Lines; pass --format jsonl, or --format text if it is not")
+            if ARRAY_OF_OBJECTS.match(start):
+                raise Refusal(f"{name} looks like a JSON array; pass --format json, or --format text if it is not")
+            may_be_json = False
+        yield block
+
+
+def _split(blocks: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
+    """The blocks of each part between separators. A part must be read before the next one is asked for."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        rest = ""
+        for block in blocks:
+            *ended, rest = (rest + block).split(separator)
+            yield from enumerate(ended, number)
+            number += len(ended)
+            certain = max(0, len(rest) - len(separator) + 1)  # what follows may be the start of a separator
+            yield number, rest[:certain]
+            rest = rest[certain:]
+        yield number, rest
+
+    for _, part in itertools.groupby(numbered(), key=itemgetter(0)):
+        yield map(itemgetter(1), part)
+
+
+def _trimmed(blocks: Iterable[str], name: str) -> Iterator[str]:
+    """Without the blank lines at the start and the end."""
     started = False
     gap: list[str] = []  # the white space since the last word
-    while block := file.read(PIECE_CHARS):
+    for block in blocks:
         if words := block.rstrip():
-            if may_be_json and not started and LINE_OF_JSON.match(block.lstrip()):
-                raise Refusal(f"{name} looks like JSON Lines; pass --format jsonl, or --format text if it is not")
             text = "".join(gap) + words
             yield text if started else re.sub(r"\A\s*\n", "", text)
-            started, gap = True, []
+            started = True
+            gap = []
         gap.append(block[len(words) :])
-        if (len(gap) - 2) * PIECE_CHARS > RECORD_CHARS:
-            raise Refusal(f"{name} has over {RECORD_CHARS:,} characters of white space in a row; remove them")
+        if (len(gap) - 2) * PIECE_CHARS > records.RECORD_CHARS:
+            raise Refusal(f"{name} has over {records.RECORD_CHARS:,} characters of white space in a row; remove them")
     if started:
-        yield "".join("".join(gap).partition("\n")[:2])
-
-
-def _too_long(where: str) -> Refusal:
-    return Refusal(f"{where} is over {RECORD_CHARS:,} characters; split that document, or give it as a text file")
-
-
-def _json_texts(file: TextIO, name: str, text_key: str) -> Iterator[str | None]:
-    for number, line in enumerate(iter(lambda: file.readline(RECORD_CHARS + 1), ""), 1):
-        if len(line) > RECORD_CHARS and not line.endswith("\n"):
-            raise _too_long(f"{name} line {number}")
-        line = line.lstrip("\ufeff")  # files joined with cat keep their byte order marks
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise Refusal(
-                f"{name} line {number} is not JSON ({error.msg}); put one whole object on each line"
-            ) from None
-        if not (isinstance(record, dict) and isinstance(record.get(text_key, 0), str | None)):
-            raise Refusal(
-                f'{name} line {number} has no text under "{text_key}"; mend it, or name the key with --text_key'
-            )
-        yield record[text_key]
-
-
-def _parquet_texts(raw: BinaryIO, name: str, text_key: str) -> Iterator[str | None]:
-    from pyarrow.parquet import ParquetFile
-
-    if not raw.seekable():
-        raise Refusal(f"{name} is a pipe, and Parquet is read from its end; give it as a file")
-    table = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)  # or a row group is read whole
-    columns = table.schema_arrow.names
-    no_text = Refusal(f'{name} has no text under "{text_key}"; name one of {", ".join(columns)} with --text_key')
-    if text_key not in columns:
-        raise no_text
-    batches = table.iter_batches(32, columns=[text_key], use_threads=False)
-    for number, text in enumerate((value.as_py() for batch in batches for value in batch[text_key]), 1):
-        if not isinstance(text, str | None):
-            raise no_text
-        if len(text or "") > RECORD_CHARS:
-            raise _too_long(f"{name} row {number}")
-        yield text
+        line_end, newline, _ = "".join(gap).partition("\n")
+        yield line_end + newline
 
 
 def _pieces(document: Iterable[str]) -> Iterator[Piece]:
-    first, rest = True, ""
+    first = True
+    rest = ""
     for part in document:
         for at in range(0, len(part), PIECE_CHARS):
             rest += part[at : at + PIECE_CHARS]
@@ -205,6 +186,7 @@ def _pieces(document: Iterable[str]) -> Iterator[Piece]:
             if match or len(rest) > UNBROKEN_CHARS:
                 cut = match.end() if match else UNBROKEN_CHARS
                 yield Piece(unicodedata.normalize("NFC", rest[:cut]), first)
-                first, rest = False, rest[cut:]
+                first = False
+                rest = rest[cut:]
     if rest:
         yield Piece(unicodedata.normalize("NFC", rest), first)

@@ -62,7 +62,7 @@ def _check(path: Path, etag: str) -> None:
 
 @contextmanager
 def _refusing(repository: str, name: str) -> Iterator[None]:
-    """The client retries by itself. What it then raises depends on its version and on the kind of transfer."""
+    """The client retries most failures. What it then raises depends on its version and on the kind of transfer."""
     client = logging.getLogger("huggingface_hub")
     level = client.level
     client.setLevel(logging.ERROR)  # or it prints two lines for each retry

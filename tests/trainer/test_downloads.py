@@ -1,6 +1,7 @@
 """Downloads, from a stand-in hub on loopback."""
 
 import hashlib
+import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -113,7 +114,7 @@ def test_a_failed_xet_transfer_is_one_line(hub, tmp_path, monkeypatch):
         fineweb.fetch(0, tmp_path)
 
 
-@pytest.mark.parametrize("failing", ["request 1", "request 2", "request 3", "all after the transfer"])
+@pytest.mark.parametrize("failing", ["request 1", "request 2", "all after the transfer"])
 def test_a_passing_error_costs_no_shard_and_no_second_transfer(hub, tmp_path, monkeypatch, failing):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     name = "fineweb_val_000000.bin"
@@ -139,6 +140,26 @@ def test_a_passing_error_costs_no_shard_and_no_second_transfer(hub, tmp_path, mo
     assert (tmp_path / "new" / name).read_bytes() == hub.files[FINEWEB + name]
     assert requests.count("GET") == 1
     assert requests.count("refused") == failing.startswith("request")
+
+
+def test_a_refused_transfer_keeps_the_shards_before_it(faulty_hub, tmp_path):
+    faulty_hub.files[FINEWEB + "fineweb_train_000001.bin"] = (tmp_path / "made").read_bytes()
+    faulty_hub.fault = (None, None)
+    fineweb.fetch(0, tmp_path / "new")
+    faulty_hub.fault = ("GET", 503)
+    with pytest.raises(Refusal, match="cannot download fineweb_train_000001.bin.*answered 503"):
+        fineweb.fetch(1, tmp_path / "new")
+    assert [open_shard(path).tokens for path in (tmp_path / "new").iterdir()] == [5000]
+
+
+def test_the_command_that_messages_name_runs_without_the_clone(hub, tmp_path):
+    toy.write_tokens(tmp_path / "made", 5000, 0, 64)
+    hub.files[FINEWEB + "fineweb_val_000000.bin"] = (tmp_path / "made").read_bytes()
+    (tmp_path / "speedrun").symlink_to(toy.ROOT / "speedrun")  # an install has this, and no data/
+    python, *words = shlex.split(fineweb.fetch_command("my data/fineweb_val_*.bin", 0))
+    result = toy.finish(toy.start(sys.executable, *words, env=hub.env, cwd=tmp_path))
+    assert (python, result.returncode) == ("python", 0), result.stderr
+    assert open_shard(tmp_path / "my data" / "fineweb_val_000000.bin").tokens == 5000
 
 
 @pytest.mark.parametrize(

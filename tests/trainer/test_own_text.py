@@ -18,9 +18,8 @@ import torch
 
 import sample
 import train_gpt
-from data import tokenize_text
 from speedrun.config import read_settings
-from speedrun.data import documents
+from speedrun.data import documents, tokenize_text
 from speedrun.data.tokenizer import gpt2_encoding
 from speedrun.shards import find_shards
 
@@ -77,8 +76,9 @@ def test_folders_and_shard_sizes(tokenize, tmp_path, capsys):
         (tmp_path / "in" / name).write_text(text)
     assert tokenize(tmp_path / "in", tmp_path / "in" / "b.md", "--shard_tokens", 30) == expected(TEXT, "second")
     assert [shard.tokens for shard in find_shards(f"{tmp_path}/out/*")][::3] == [30, 9]
-    out = capsys.readouterr().out
-    assert f"{len(expected(TEXT, 'second')) - 2} tokens in 2 document(s)" in out and "left out 1 file" in out
+    printed = capsys.readouterr()
+    assert f"{len(expected(TEXT, 'second')) - 2} tokens in 2 document(s)" in printed.out
+    assert f"left out 1 file(s) with other endings: {tmp_path}/in/c.png" in printed.err
     with pytest.raises(SystemExit, match="already holds shards"):
         tokenize(tmp_path / "in")
 
@@ -143,8 +143,8 @@ def test_a_million_blank_lines(tokenize, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "where"), [("a.jsonl.gz", "line 2"), ("a.parquet", "row 2")])
 def test_a_record_past_the_limit_or_without_its_key(tokenize, tmp_path, monkeypatch, name, where):
-    monkeypatch.setattr(documents, "RECORD_CHARS", 100)
-    write_texts(tmp_path / name, ["a" * 80, "a" * 101])
+    monkeypatch.setattr("speedrun.data.records.RECORD_CHARS", 100)
+    write_texts(tmp_path / name, ["a", "a" * 101, "a", "a"])
     with pytest.raises(SystemExit, match=f"{name} {where} is over 100 characters"):
         tokenize(tmp_path / name)
     for key in ("id", "body"):

@@ -1,0 +1,216 @@
+"""The texts in files of records: JSON Lines, JSON arrays, CSV, TSV and Parquet. Each record is read whole."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO, TextIO
+
+from speedrun.errors import Refusal
+
+if TYPE_CHECKING:
+    from pyarrow import DataType, RecordBatch
+
+RECORD_CHARS = 32_000_000
+JSON_BLOCK_CHARS = 1 << 20  # ijson scans a string anew with each block that it spans
+JSON_TYPES = {dict: "an object", list: "a list", bool: "true or false"}
+DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 20
+
+
+def _too_long(where: str) -> Refusal:
+    return Refusal(f"{where} is over {RECORD_CHARS:,} characters; split that document, or give it as a text file")
+
+
+def _no_text(where: str, text_key: str, holds: str | None, text_keys: Sequence[str]) -> Refusal:
+    """`holds` is what stands under the key, if the key is there. `text_keys` are those that do have text."""
+    cause = f'{where} has no text under "{text_key}"'
+    if holds:
+        cause += f", which holds {holds}"
+    if not text_keys:
+        return Refusal(f"{cause}; --text_key has no other text to name there, so save each document as one string")
+    choices = ", ".join(f'"{key[:40]}"' for key in text_keys[:20])
+    return Refusal(f"{cause}; pass --text_key with one of {choices}")
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(RECORD_CHARS + 1), ""), 1):
+        if len(line) > RECORD_CHARS and not line.endswith("\n"):
+            raise _too_long(f"{name} line {number}")
+        yield line.lstrip("\ufeff")  # files joined with cat keep their byte order marks
+
+
+def _json_text(record: object, where: str, text_key: str) -> str | None:
+    if not isinstance(record, dict):
+        raise Refusal(f'{where} is not an object; write each document as {{"{text_key}": "..."}}')
+    if text_key in record and isinstance(record[text_key], str | None):
+        return record[text_key]
+    holds = JSON_TYPES.get(type(record[text_key]), "a number") if text_key in record else None
+    raise _no_text(where, text_key, holds, [key for key, value in record.items() if isinstance(value, str)])
+
+
+def json_lines_texts(file: TextIO, name: str, text_key: str) -> Iterator[str | None]:
+    for number, line in enumerate(_lines(file, name), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise Refusal(
+                f"{name} line {number} is not JSON ({error.msg}); "
+                "put one whole object on each line, or make the file one array of objects"
+            ) from None
+        yield _json_text(record, f"{name} line {number}", text_key)
+
+
+def json_array_texts(file: TextIO, name: str, text_key: str) -> Iterator[str | None]:
+    """An item is an object, or the text itself."""
+    for number, item in enumerate(_json_items(file, name), 1):
+        where = f"{name} item {number}"
+        text = item if isinstance(item, str | None) else _json_text(item, where, text_key)
+        if text and len(text) > RECORD_CHARS:
+            raise _too_long(where)
+        yield text
+
+
+def _json_items(file: TextIO, name: str) -> Iterator[object]:
+    """ijson is handed the blocks, so that an item without end can be refused before it fills the memory."""
+    import ijson
+
+    items = ijson.sendable_list()
+    parser = ijson.items_coro(items, "item")
+    finished = 0
+    unfinished_chars = 0
+    while True:
+        block = file.read(JSON_BLOCK_CHARS)
+        try:
+            if block:
+                parser.send(block.encode())
+            else:
+                parser.close()
+        except (ijson.JSONError, UnicodeDecodeError) as error:  # the latter for an escape that is half a character
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise Refusal(
+                f"{name} is not a JSON array after {finished + len(items):,} item(s) ({reason}); "
+                "check that it is whole, and mend it there"
+            ) from None
+        yield from items
+        if not block:
+            return
+        finished += len(items)
+        unfinished_chars = 0 if items else unfinished_chars + len(block)
+        if unfinished_chars > RECORD_CHARS:
+            raise _too_long(f"{name} item {finished + 1}")
+        items.clear()
+
+
+def table_texts(file: TextIO, name: str, text_key: str, form: str) -> Iterator[str]:
+    """`form` is csv, tsv or unquoted_tsv. Rows are held to the header's width, which shows a quote gone astray."""
+    csv.field_size_limit(RECORD_CHARS)
+    lines = _lines(file, name)
+    top = list(itertools.islice(lines, MOST_TITLE_LINES + 1))
+    if not any(line.strip() for line in top):
+        top += itertools.islice(filter(str.strip, lines), 1)
+    if not any(line.strip() for line in top):
+        return
+    title_lines, delimiter = _find_header(top, name, text_key, DELIMITERS if form == "csv" else "\t")
+    quoting = csv.QUOTE_NONE if form == "unquoted_tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(itertools.chain(top[title_lines:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+    cure = "check that it is whole, and that cells with quotes, delimiters or line breaks are quoted"
+    if form == "tsv":
+        cure += ", or pass --format unquoted_tsv if its quotes are ordinary text"
+    header: list[str] = []
+    while True:
+        where = f"{name} line {title_lines + rows.line_num + 1}"
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise _too_long(where) from None
+            raise Refusal(f"{where} starts a row that is not valid ({error}); {cure}") from None
+        if row is None:
+            return
+        cells = [cell.strip() for cell in row]
+        if not header:
+            header = cells
+            if header.count(text_key) != 1:
+                raise Refusal(f'{where} has {header.count(text_key)} columns named "{text_key}"; it must have one')
+        elif any(cells) and (cells != header or len(header) == 1):  # files joined with cat repeat their header
+            if len(row) != len(header):
+                raise Refusal(f"{where} has {len(row)} cell(s), and the header has {len(header)}; {cure}")
+            yield row[header.index(text_key)]
+
+
+def _find_header(top: Sequence[str], name: str, text_key: str, delimiters: str) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter. A title is a line with one filled cell."""
+    columns: list[str] = []
+    below_title = False
+    for index, line in enumerate(top):
+        readings = {delimiter: _filled_cells(line, delimiter) for delimiter in delimiters}
+        for delimiter, cells in readings.items():
+            if text_key in cells and (len(cells) > 1 or not below_title):
+                return index, delimiter
+        if not all(readings.values()):  # a blank line, or a row of empty cells
+            continue
+        widest = max(readings.values(), key=len)
+        if len(widest) > 1:
+            columns = widest
+            break
+        columns = columns or widest
+        below_title = True
+    choices = ", ".join(f'"{column[:40]}"' for column in columns[:20])
+    raise Refusal(f'{name} has no column "{text_key}"; pass --text_key with one of {choices}, or add a header row')
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter), [])
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def parquet_texts(raw: BinaryIO, name: str, text_key: str) -> Iterator[str | None]:
+    from pyarrow.parquet import ParquetFile
+
+    if not raw.seekable():
+        raise Refusal(f"{name} is a pipe, and Parquet is read from its end; give it as a file")
+    # Without a buffer size, a row group is read whole.
+    table = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    types = {field.name: field.type for field in table.schema_arrow}
+    text_keys = [key for key, kind in types.items() if _holds_text(kind)]
+    if text_key not in text_keys:
+        raise _no_text(name, text_key, str(types[text_key]) if text_key in types else None, text_keys)
+    # A page is unpacked whole, and may hold all rows of its group. So their size is checked before any is read.
+    column = [leaf.path for leaf in table.schema].index(text_key)
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        if group.num_rows and group.column(column).total_uncompressed_size > group.num_rows * RECORD_CHARS:
+            raise Refusal(
+                f"{name} has rows of over {RECORD_CHARS:,} bytes on average in row group {index + 1}; "
+                "split those documents, or give them as text files"
+            )
+    # One row at a time, since a file stores a repeated text once, and a batch would hold every copy.
+    batches = table.iter_batches(1, columns=[text_key], use_threads=False)
+    number = 0
+    for number, value in enumerate(_values(batches), 1):
+        try:
+            text = value.decode() if isinstance(value, bytes) else value
+        except UnicodeDecodeError:
+            raise Refusal(f'{name} row {number} has bytes under "{text_key}" that are not UTF-8 text') from None
+        if text and len(text) > RECORD_CHARS:
+            raise _too_long(f"{name} row {number}")
+        yield text
+    if number != table.metadata.num_rows:
+        raise ValueError(f"it has {number:,} rows where its footer says {table.metadata.num_rows:,}")
+
+
+def _values(batches: Iterable["RecordBatch"]) -> Iterator[str | bytes | None]:
+    for batch in batches:
+        yield from batch.column(0).to_pylist()
+
+
+def _holds_text(kind: "DataType") -> bool:
+    """Some writers store text as bare bytes, and a column of nothing but nulls has a type of its own."""
+    from pyarrow import types
+
+    if types.is_dictionary(kind):
+        kind = kind.value_type
+    return str(kind) in ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
