@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 from speedrun.data import records
 from speedrun.data.compression import unpack, unpacked_name
 from speedrun.data.sources import STDIN as STDIN
-from speedrun.data.sources import SUFFIXES, display_name, reading
+from speedrun.data.sources import SUFFIXES, display_name, listed, reading, say
 from speedrun.data.sources import find_files as find_files
 from speedrun.errors import Refusal
 
@@ -79,16 +79,23 @@ def read_pieces(
 
     `advance` is told of the bytes read. `form` is one of FORMATS; by default a file's name tells.
     """
+    blank = []
     for path in files:
+        is_blank = True
         with reading(path) as raw:
             done = 0
             for document in _documents(raw, display_name(path), format_of(path, form), text_key, split_at):
                 for piece in _pieces(document):
                     yield piece
+                    is_blank = False
                     if advance:
                         position = raw.tell() if raw.seekable() else done + len(piece.text)
                         advance(position - done)
                         done = position
+        if is_blank:
+            blank.append(path)
+    if blank:
+        say(f"warning: found no text in {listed(blank)}")
 
 
 def _documents(

@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, BinaryIO, TextIO
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TextIO
 
 from speedrun.errors import Refusal
 
@@ -14,8 +14,22 @@ if TYPE_CHECKING:
 RECORD_CHARS = 32_000_000
 JSON_BLOCK_CHARS = 1 << 20  # ijson scans a string anew with each block that it spans
 JSON_TYPES = {dict: "an object", list: "a list", bool: "true or false"}
-DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
+
+
+class Header(NamedTuple):
+    line: str
+    number: int  # of that line
+    delimiter: str
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows every delimiter, as when a table is typed. It is then no part of a cell."""
+        return 0 < self.line.count(self.delimiter) == self.line.count(f"{self.delimiter} ")
+
+
+def _quoted(keys: Sequence[str]) -> str:
+    return ", ".join(f'"{key[:40]}"' for key in keys[:20])
 
 
 def _too_long(where: str) -> Refusal:
@@ -28,9 +42,10 @@ def _no_text(where: str, text_key: str, holds: str | None, text_keys: Sequence[s
     if holds:
         cause += f", which holds {holds}"
     if not text_keys:
-        return Refusal(f"{cause}; --text_key has no other text to name there, so save each document as one string")
-    choices = ", ".join(f'"{key[:40]}"' for key in text_keys[:20])
-    return Refusal(f"{cause}; pass --text_key with one of {choices}")
+        return Refusal(
+            f"{cause}; nothing else there is text for --text_key to name, so save each document as one string"
+        )
+    return Refusal(f"{cause}; pass --text_key with one of {_quoted(text_keys)}")
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
@@ -108,20 +123,23 @@ def table_texts(file: TextIO, name: str, text_key: str, form: str) -> Iterator[s
     """`form` is csv, tsv or unquoted_tsv. Rows are held to the header's width, which shows a quote gone astray."""
     csv.field_size_limit(RECORD_CHARS)
     lines = _lines(file, name)
-    top = list(itertools.islice(lines, MOST_TITLE_LINES + 1))
-    if not any(line.strip() for line in top):
-        top += itertools.islice(filter(str.strip, lines), 1)
-    if not any(line.strip() for line in top):
+    header = _find_header(lines, name, text_key, delimiters=",;\t|" if form == "csv" else "\t,;|")
+    if header is None:
         return
-    title_lines, delimiter = _find_header(top, name, text_key, DELIMITERS if form == "csv" else "\t")
-    quoting = csv.QUOTE_NONE if form == "unquoted_tsv" else csv.QUOTE_MINIMAL
-    rows = csv.reader(itertools.chain(top[title_lines:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+    rows = csv.reader(
+        itertools.chain([header.line], lines),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if form == "unquoted_tsv" else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_spaced,
+        strict=True,
+    )
     cure = "check that it is whole, and that cells with quotes, delimiters or line breaks are quoted"
     if form == "tsv":
         cure += ", or pass --format unquoted_tsv if its quotes are ordinary text"
-    header: list[str] = []
+    columns: list[str] = []
+    column = 0
     while True:
-        where = f"{name} line {title_lines + rows.line_num + 1}"
+        where = f"{name} line {header.number + rows.line_num}"
         try:
             row = next(rows, None)
         except csv.Error as error:
@@ -131,39 +149,50 @@ def table_texts(file: TextIO, name: str, text_key: str, form: str) -> Iterator[s
         if row is None:
             return
         cells = [cell.strip() for cell in row]
-        if not header:
-            header = cells
-            if header.count(text_key) != 1:
-                raise Refusal(f'{where} has {header.count(text_key)} columns named "{text_key}"; it must have one')
-        elif any(cells) and (cells != header or len(header) == 1):  # files joined with cat repeat their header
-            if len(row) != len(header):
-                raise Refusal(f"{where} has {len(row)} cell(s), and the header has {len(header)}; {cure}")
-            yield row[header.index(text_key)]
+        repeats_header = cells == columns and len(columns) > 1  # as in files joined with cat
+        if not columns:
+            columns = cells
+            matching = _columns_named(text_key, columns)
+            if len(matching) != 1:
+                raise Refusal(f'{where} has {len(matching)} columns named "{text_key}"; it must have one')
+            column = matching[0]
+        elif any(cells) and not repeats_header:
+            if len(row) != len(columns):
+                raise Refusal(f"{where} has {len(row)} cell(s), and the header has {len(columns)}; {cure}")
+            yield row[column]
 
 
-def _find_header(top: Sequence[str], name: str, text_key: str, delimiters: str) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter. A title is a line with one filled cell."""
-    columns: list[str] = []
-    below_title = False
-    for index, line in enumerate(top):
+def _columns_named(text_key: str, columns: Sequence[str]) -> list[int]:
+    """In any case of letters, unless a column has exactly that name."""
+    exact = [index for index, column in enumerate(columns) if column == text_key]
+    return exact or [index for index, column in enumerate(columns) if column.casefold() == text_key.casefold()]
+
+
+def _find_header(lines: Iterator[str], name: str, text_key: str, delimiters: str) -> Header | None:
+    """Read up to the header, past titles, which are lines with one filled cell. None if the file is blank."""
+    columns: list[str] = []  # for the refusal
+    titles = 0
+    for number, line in enumerate(lines, 1):
         readings = {delimiter: _filled_cells(line, delimiter) for delimiter in delimiters}
-        for delimiter, cells in readings.items():
-            if text_key in cells and (len(cells) > 1 or not below_title):
-                return index, delimiter
         if not all(readings.values()):  # a blank line, or a row of empty cells
             continue
+        for delimiter, cells in readings.items():
+            if _columns_named(text_key, cells) and (len(cells) > 1 or not titles):
+                return Header(line, number, delimiter)
         widest = max(readings.values(), key=len)
-        if len(widest) > 1:
+        if len(widest) > len(columns):
             columns = widest
+        if len(widest) > 1 or titles == MOST_TITLE_LINES:
             break
-        columns = columns or widest
-        below_title = True
-    choices = ", ".join(f'"{column[:40]}"' for column in columns[:20])
+        titles += 1
+    if not columns:
+        return None
+    choices = _quoted(columns)
     raise Refusal(f'{name} has no column "{text_key}"; pass --text_key with one of {choices}, or add a header row')
 
 
 def _filled_cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter), [])
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in cells if cell.strip()]
 
 

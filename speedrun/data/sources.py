@@ -32,7 +32,7 @@ def say(line: str) -> None:
 
 
 def listed(files: Sequence[Path]) -> str:
-    names = ", ".join(map(str, files[:3]))
+    names = ", ".join(map(display_name, files[:3]))
     return f"{names} and {len(files) - 3:,} more" if len(files) > 3 else names
 
 

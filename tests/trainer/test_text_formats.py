@@ -64,7 +64,11 @@ SAVED = {
     "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";"),
     "title.csv": table([["Notes of May", "", ""], ["body"], [], ["", "", ""], *ROWS]),
     "empty rows.csv": table([*ROWS[:2], [], ["", "", ""], ["9", " ", ""], *ROWS[2:], []]),
-    "spaced header.csv": table([["id", " body ", " note"], *ROWS[1:]]),
+    "spaced header.csv": table([["id", " body ", "note"], *ROWS[1:]]),
+    "capitals.csv": table([["ID", "Body", "NOTE"], *ROWS[1:]]),
+    "both cases.csv": table([["Body", "body", "note"], *ROWS[1:]]),
+    "typed.csv": '"id", "body"\n' + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS),
+    "commas.tsv": table(),
     "joined.csv": "\ufeff" + table(ROWS[:3]) + "\ufeff" + table([ROWS[0], *ROWS[3:]]),
     "one column.csv": table([row[1:2] for row in ROWS]),
     "clean.tsv": table(delimiter="\t"),
@@ -91,6 +95,13 @@ def test_quotes_in_tsv_can_be_ordinary_text(saved):
     with pytest.raises(Refusal, match="a.tsv line 2 starts a row that is not valid.*--format unquoted_tsv"):
         read(path)
     assert read(path, form="unquoted_tsv") == ['"Go," she said.', '"Stay"']
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.csv", ""), ("a.csv", "id,body\n1,\n"), ("a.json", "[]")])
+def test_a_file_without_text_is_named(saved, capsys, name, content):
+    path = saved(name, content)
+    assert read(path) == []
+    assert capsys.readouterr().err == f"warning: found no text in {path}\n"
 
 
 def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(saved):
