@@ -3,18 +3,19 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TextIO
 
 from speedrun.errors import Refusal
 
 if TYPE_CHECKING:
-    from pyarrow import DataType, RecordBatch
+    from pyarrow import DataType
 
 RECORD_CHARS = 32_000_000
 JSON_BLOCK_CHARS = 1 << 20  # ijson scans a string anew with each block that it spans
 JSON_TYPES = {dict: "an object", list: "a list", bool: "true or false"}
 MOST_TITLE_LINES = 20
+CATEGORY_ROWS = 4096
 
 
 class Header(NamedTuple):
@@ -198,6 +199,7 @@ def _filled_cells(line: str, delimiter: str) -> list[str]:
 
 def parquet_texts(raw: BinaryIO, name: str, text_key: str) -> Iterator[str | None]:
     from pyarrow.parquet import ParquetFile
+    from pyarrow.types import is_dictionary
 
     if not raw.seekable():
         raise Refusal(f"{name} is a pipe, and Parquet is read from its end; give it as a file")
@@ -208,18 +210,21 @@ def parquet_texts(raw: BinaryIO, name: str, text_key: str) -> Iterator[str | Non
     if text_key not in text_keys:
         raise _no_text(name, text_key, str(types[text_key]) if text_key in types else None, text_keys)
     # A page is unpacked whole, and may hold all rows of its group. So their size is checked before any is read.
-    column = [leaf.path for leaf in table.schema].index(text_key)
+    # It is that of all columns, since pyarrow aborts the process when asked about a column whose entry is damaged.
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
-        if group.num_rows and group.column(column).total_uncompressed_size > group.num_rows * RECORD_CHARS:
+        if group.num_rows and group.total_byte_size > group.num_rows * RECORD_CHARS:
             raise Refusal(
                 f"{name} has rows of over {RECORD_CHARS:,} bytes on average in row group {index + 1}; "
                 "split those documents, or give them as text files"
             )
-    # One row at a time, since a file stores a repeated text once, and a batch would hold every copy.
-    batches = table.iter_batches(1, columns=[text_key], use_threads=False)
+    # A file stores a repeated text once, and a batch holds every copy, so rows come one at a time. A batch of
+    # categories holds no such copies, but does hold all the categories, so there large batches are faster.
+    batch_rows = CATEGORY_ROWS if is_dictionary(types[text_key]) else 1
+    batches = table.iter_batches(batch_rows, columns=[text_key], use_threads=False)
+    values = (value.as_py() for batch in batches for value in batch.column(0))
     number = 0
-    for number, value in enumerate(_values(batches), 1):
+    for number, value in enumerate(values, 1):
         try:
             text = value.decode() if isinstance(value, bytes) else value
         except UnicodeDecodeError:
@@ -231,15 +236,10 @@ def parquet_texts(raw: BinaryIO, name: str, text_key: str) -> Iterator[str | Non
         raise ValueError(f"it has {number:,} rows where its footer says {table.metadata.num_rows:,}")
 
 
-def _values(batches: Iterable["RecordBatch"]) -> Iterator[str | bytes | None]:
-    for batch in batches:
-        yield from batch.column(0).to_pylist()
-
-
 def _holds_text(kind: "DataType") -> bool:
     """Some writers store text as bare bytes, and a column of nothing but nulls has a type of its own."""
-    from pyarrow import types
+    from pyarrow.types import is_dictionary
 
-    if types.is_dictionary(kind):
+    if is_dictionary(kind):
         kind = kind.value_type
     return str(kind) in ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -146,7 +147,8 @@ def test_a_refusal_names_the_place_and_a_cure_that_can_work(saved, name):
     ],
     ids=range(3),
 )
-def test_a_record_past_the_limit(saved, monkeypatch, name, content, where):
+def test_a_record_past_the_limit(saved, monkeypatch, request, name, content, where):
+    request.addfinalizer(functools.partial(csv.field_size_limit, csv.field_size_limit()))  # it is the whole process's
     monkeypatch.setattr(records, "RECORD_CHARS", 100)
     monkeypatch.setattr(records, "JSON_BLOCK_CHARS", 16)
     with pytest.raises(Refusal, match=f"{name} {where} is over 100 characters"):
@@ -228,6 +230,20 @@ def test_damage_in_a_page_of_parquet_with_a_checksum(saved):
     assert read(saved("a.parquet", whole)) == TEXTS
     with pytest.raises(Refusal, match="cannot read .*a.parquet.*checksum"):
         read(saved("a.parquet", whole.replace(b"hello", b"jello")))
+
+
+def test_damage_anywhere_in_parquet_is_refused_or_changes_nothing(saved):
+    whole = parquet({"body": TEXTS}, write_page_checksum=True, row_group_size=2, store_schema=False)
+    bits = random.Random(0)
+    refused = 0
+    for at in range(len(whole)):
+        flipped = bytearray(whole)
+        flipped[at] ^= 1 << bits.randrange(8)
+        try:
+            assert read(saved("a.parquet", flipped)) == TEXTS, at
+        except Refusal:
+            refused += 1
+    assert refused > len(whole) / 3
 
 
 def test_the_trainer_starts_without_the_libraries_that_read_text():
