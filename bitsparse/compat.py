@@ -3,61 +3,25 @@
 After an upgrade, look here first.
 """
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-CHILDREN, PARAMETERS = "_modules", "_parameters"  # among a module's attributes
 REPLICATE = "_replicate_for_data_parallel"  # the method with which nn.DataParallel copies a module
 scaled_mm = torch._scaled_mm
-current_gpu = getattr(torch._C, "_cuda_getDevice", int)  # which a build without CUDA lacks, and is never asked
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
 
-# Named once, since a small block would feel the lookups.
-_any_autocast = torch._C._is_any_autocast_enabled
-_is_tracing = torch._C._is_tracing
-_graph_task = torch._C._current_graph_task_id
-_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_every = nn.modules.module
-
-
-def is_plain_eager() -> bool:
-    """Whether a forward pass runs with no autocast, mode, transform, tracer, recomputation or global hook about."""
-    return not (
-        _any_autocast()
-        or dispatch_modes()
-        or in_func_transform()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or _graph_task() != -1
-        or _top_saved_hooks(False)
-        or _every._global_forward_hooks
-        or _every._global_forward_pre_hooks
-        or _every._global_backward_hooks
-        or _every._global_backward_pre_hooks
-    )
-
-
-def is_plain_backward() -> bool:
-    """Whether a backward pass runs with no autocast, mode, transform or compiler about, and makes no graph."""
-    return not (
-        is_dynamo_compiling() or dispatch_modes() or in_func_transform() or is_grad_enabled() or _any_autocast()
-    )
-
 
 def saved_hooks() -> tuple[Callable, Callable] | None:
     """The saved-tensor hooks in force. Only the innermost pair runs."""
-    return _top_saved_hooks(False)
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def saved_hooks_allowed() -> bool:
@@ -66,7 +30,7 @@ def saved_hooks_allowed() -> bool:
 
 def in_backward() -> bool:
     """Whether autograd is running. A forward that is called then is being recomputed."""
-    return _graph_task() != -1
+    return torch._C._current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -93,17 +57,9 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def stream_finder(device: torch.device) -> Callable[[], int]:
-    """Gives the current stream's number, for a tenth of the host time that making a `torch.cuda.Stream` takes.
-
-    That is 0 for a GPU's default stream, and -1 where there are no streams.
-    """
-    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else lambda: -1
-
-
 def on_current_device(tensor: Tensor) -> bool:
     """Whether Triton would launch where the tensor is."""
-    return not tensor.is_cuda or tensor.get_device() == current_gpu()
+    return not tensor.is_cuda or tensor.get_device() == torch.cuda.current_device()
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -149,37 +105,12 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(own or forward or every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
-def attributes_as_they_are(layer: nn.Module) -> dict[str, Any]:
-    """The layer's own, less those in which every module keeps its tensors and the details of its hooks.
-
-    A layer that gains a hook or a child no longer equals its entry.
-    """
-    watched = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", CHILDREN
-    own, common = vars(layer), vars(nn.Module()).keys() - {"training"}
-    return {name: own[name] for name in own.keys() - common} | {name: dict(own[name]) for name in watched}
-
-
 def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: Tensor) -> int:
     return tensor._version
-
-
-def relauncher(compiled: Any, device: torch.device) -> Callable[..., None]:
-    """Launches a kernel that Triton has launched before, given the number of programs and the arguments."""
-    run, handles, stream = compiled.run, (compiled.function, compiled.packed_metadata), stream_finder(device)
-    knobs = sys.modules["triton"].knobs.runtime
-
-    def launch(programs: int, *arguments: Any) -> None:
-        # The profilers' hooks cost host time even when none is set.
-        if getattr(hooks := knobs.launch_enter_hook, "calls", hooks):
-            compiled[programs, 1, 1](*arguments, stream=stream())
-        else:
-            run(programs, 1, 1, stream(), *handles, None, None, None, *arguments)
-
-    return launch
 
 
 def gluon_barrier() -> Callable:

@@ -20,7 +20,7 @@ from ..storage.format import TILE, Tiles
 
 # The Hopper kernels lean on how this compiler lays out shared memory and lowers scalars.
 _TESTED_TRITON = ("3.6", "3.7", "3.8", "3.9")
-FUSED_ROWS = 2048  # With fewer, fusing gains the device little, and takes the host longer.
+_FUSED_ROWS = 2048  # With fewer, fusing gains the device little, and takes the host longer.
 
 
 def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: torch.device | str) -> str:
@@ -113,4 +113,4 @@ def _admits_hopper(device: torch.device, choice: str) -> bool:
 
 def _fusing_pays(rows: int, width: int, hidden: int) -> bool:
     """TMA needs 16-byte rows."""
-    return width % 8 == 0 and rows >= FUSED_ROWS and rows * hidden >= 3 << 20
+    return width % 8 == 0 and rows >= _FUSED_ROWS and rows * hidden >= 3 << 20

@@ -1,14 +1,11 @@
 """The format's constants and arithmetic, as kernels see them, and what their launches share."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from .. import compat
 from ..storage import format
 
 MISS = tl.constexpr(format.MISS)
@@ -33,19 +30,3 @@ def as_unsigned(prefix: tl.tensor) -> tl.tensor:
 def processors(device: torch.device) -> int:
     """The grid of a persistent kernel. A CPU, under Triton's interpreter, counts as one."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
-class Launcher:
-    """Triton takes five times as long to look a kernel up as to launch it, which a small block would feel.
-
-    `launch(programs, *arguments)` looks it up once, so all its calls must agree in what the kernel's code depends on.
-    """
-
-    def __init__(self, kernel: Any, device: torch.device, **options: int) -> None:
-        self.launch: Callable[..., None] = functools.partial(self._first, kernel, device, options)
-
-    def _first(
-        self, kernel: Any, device: torch.device, options: dict[str, int], programs: int, *arguments: Any
-    ) -> None:
-        if compiled := kernel[programs, 1, 1](*arguments, **options):  # the interpreter compiles nothing
-            self.launch = compat.relauncher(compiled, device)

@@ -43,7 +43,7 @@ class Entry:
     owner: "_Pass"
     store: Store | None  # None once its tag has died
     tiles: int  # of the pass, up to and including this block
-    mask: weakref.ref[torch.UntypedStorage] | None = None  # unless that stands for its tag
+    mask: weakref.ref[torch.UntypedStorage] | None = None  # which offloading hooks take away
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +79,7 @@ class PatchArena:
 
     def __init__(self, device: torch.device, blocks: int) -> None:
         self.device, self._blocks_per_step = device, blocks
-        self._lock, self._stream = threading.Lock(), compat.stream_finder(device)
+        self._lock = threading.Lock()
         self.live: dict[int, Entry] = {}
         self._passes: dict[tuple[int, int], _Pass] = {}  # by thread and stream
         self._latest: Buffer | None = None
@@ -123,7 +123,7 @@ class PatchArena:
         if store is None:
             return None
         call.reached = True
-        if call.serial > owner.complete_serial and not (self._stream() and is_capturing(self.device)):
+        if call.serial > owner.complete_serial and not is_capturing(self.device):
             with self._lock:
                 self._request_reading(owner, call.serial)
                 # When the GPU waits for the host, the reading is here in time to save the pass's blocks a launch.
@@ -132,7 +132,7 @@ class PatchArena:
         return store, call.serial <= owner.complete_serial
 
     def _place(self, block: int, call: Call, recomputing: torch.dtype | None) -> Entry:
-        if (stream := self._stream()) and is_capturing(self.device):  # the default stream cannot be captured
+        if is_capturing(self.device):
             # A replay runs no Python, and graphs may be replayed one without the other. So the block gets a buffer of
             # its own from the graph's memory, sized by the warm-up.
             capacity = with_headroom(int(self._bytes_per_tile(block) * call.tiles))
@@ -140,7 +140,9 @@ class PatchArena:
         if recomputing:  # Its backward comes next.
             return _alone(block, call, roomy_store(call.tiles, recomputing, self.device))
 
-        current = self._passes.get(lane := (threading.get_ident(), stream))
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+        lane = threading.get_ident(), stream
+        current = self._passes.get(lane)
         if current and current.deaths and current.stack:
             self._rewind(current, call.serial)
         # Another thread, or the garbage collector, may end the top block at any moment.

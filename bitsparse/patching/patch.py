@@ -19,7 +19,6 @@ from ..storage.arena import ArenaStats
 from .arena import Arenas, BlockArena
 from .blocks import Block, find_blocks, why_none
 from .ledger import warn_while_compiling
-from .memo import Memo, remember
 from .plans import Chain, Experts, Plan, plan_call
 from .saved import is_hidden, packing, under_checkpoint_hooks
 
@@ -83,11 +82,11 @@ class PatchedForward:
         self.owner = weakref.ref(module)  # with a cycle, `del model` would not free the weights
         self.block, self.arenas, self.previous = block, arenas, previous
         self.arena, self.enabled = BlockArena(arenas), True
-        self.memo: Memo | None = None
 
     def join(self, block: Block, arenas: Arenas) -> None:
         if arenas is not self.arenas:
-            self.arenas, self.arena, self.memo = arenas, BlockArena(arenas), None
+            self.arenas = arenas
+            self.arena = BlockArena(arenas)
         self.block = block
 
     @property
@@ -108,22 +107,17 @@ class PatchedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module()
-        if not (self.enabled and torch.is_grad_enabled()):
+        if not (self.enabled and torch.is_grad_enabled()) or _is_transformed():
             return self.own_forward(module, args, kwargs)
-        # Any other compiler has a dispatch mode in force.
-        plain = not torch.compiler.is_dynamo_compiling() and compat.is_plain_eager() and len(args) == 1 and not kwargs
-        if plain and (memo := self.memo) is not None and (output := memo.run(module, args[0])) is not None:
-            return output
-        eager, record = not torch.compiler.is_compiling(), self.arena.record
-        if _is_transformed():
-            return self.own_forward(module, args, kwargs)
+        eager = not torch.compiler.is_compiling()
+        record = self.arena.record
         # A checkpoint must save the same tensors both times, whatever hook or patch has come or gone in between.
         if eager and (under_checkpoint_hooks() or compat.in_backward()):
             record.note_checkpoint()
             return self.own_forward(module, args, kwargs)
         plan = plan_unless_replaced(module, self.previous, args, kwargs)
         if isinstance(plan, Plan):
-            return self.fused_forward(module, plan, plain)
+            return self.fused_forward(plan)
         if not eager:
             reason = f"compiled code can only be fused, but {plan}"
             warn_while_compiling(reason)
@@ -144,8 +138,9 @@ class PatchedForward:
             return self.previous(*args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
-    def fused_forward(self, module: nn.Module, plan: Plan, remembers: bool) -> Any:
-        x, row_bytes = plan.x, []
+    def fused_forward(self, plan: Plan) -> Any:
+        x = plan.x
+        row_bytes = []
         for stage in plan.stages:
             if isinstance(stage, (Chain, Experts)):
                 row_bytes.append(stage.row_bytes(x))
@@ -153,8 +148,6 @@ class PatchedForward:
             else:
                 x = stage(x)
         compat.with_side_effects(self.arena.record.route, "fused", plan.reason, tuple(row_bytes))
-        if remembers:
-            self.memo = remember(module, plan, tuple(row_bytes), self.arena)
         return x
 
     def install(self) -> None:

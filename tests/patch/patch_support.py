@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import sys
 import weakref
 from unittest import mock
 
@@ -15,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 import bitsparse
 from bitsparse import ops
 from bitsparse.blocks import lora, routed
-from bitsparse.patching.arena import PatchArena
 from bitsparse.patching.patch import patches
 from bitsparse.storage import keeping
 
@@ -195,17 +193,9 @@ def recomputed_tiles():
         assert not (tiles.complete and counts[-1])
         return tiles
 
-    def count_small(arena, entry, reopen=PatchArena.reopen):
-        found = reopen(arena, entry)
-        if found and sys._getframe(1).f_globals["__name__"].endswith(".small"):  # the op's are counted already
-            counts.append(entry.call.fused_figures(read=True)[1])
-            assert not (found[1] and counts[-1])
-        return found
-
     with contextlib.ExitStack() as stack:
         for block in ops, lora, routed:
             stack.enter_context(mock.patch.object(block, "reopen", lambda *kept: count(keeping.reopen(*kept))))
-        stack.enter_context(mock.patch.object(PatchArena, "reopen", count_small))
         yield counts
 
 

@@ -31,7 +31,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bitsparse
 from bitsparse.patching import arena as patch_arena
-from bitsparse.patching import memo
 
 pytestmark = pytest.mark.filterwarnings("ignore:The BitSparse patch")
 
@@ -216,12 +215,8 @@ def test_the_input_of_a_frozen_block_may_be_overwritten(hooked):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("remembered", [False, True])
-def test_what_cannot_work_names_the_cure(remembered, monkeypatch):
-    if not remembered:
-        monkeypatch.setattr(memo.Memo, "run", lambda *_: None)
+def test_what_cannot_work_names_the_cure():
     _, model = pair(mlp())
-    model(rows())
     cure = r"(?s)BitSparse.*bitsparse\.unpatch"
     with pytest.raises(RuntimeError, match=cure):
         torch.jit.script(model)

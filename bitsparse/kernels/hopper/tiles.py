@@ -1,17 +1,12 @@
 """The tile operations as kernels of their own, one warp a tile. They have the signatures of `reference`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...reference.hidden import Hidden
-from ...storage.format import Store, Tiles
-from ..common import CURSOR, MISS, SIGNED, Launcher, as_unsigned
+from ...storage.format import Tiles, tile_count
+from ..common import CURSOR, MISS, SIGNED, as_unsigned
 from ..matmul import ptx
 from ..matmul.tiles import STAGE_BYTES, Tile, load, locate
 from ..portable.tiles import recompute_and_differentiate
@@ -87,11 +82,16 @@ def unpack_kernel(hidden: Hidden, cache: warp.Cache, rows: gl.int32, COLUMNS: gl
 
 
 def pack(matrix: Tensor, tiles: Tiles) -> None:
-    packer(*_kind(matrix), False, False, tiles.sign_packing)(matrix, matrix.shape[0], *tiles[:3])
+    _launch_pack(matrix, tiles, activate=False, squared=False)
 
 
 def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
-    packer(*_kind(z), True, squared, tiles.sign_packing)(z, z.shape[0], *tiles[:3])
+    _launch_pack(z, tiles, activate=True, squared=squared)
+
+
+def _launch_pack(matrix: Tensor, tiles: Tiles, activate: bool, squared: bool) -> None:
+    warps = _STAGES.value
+    pack_kernel[_grid(matrix, warps)](matrix, warp.cache_of(tiles), *matrix.shape, activate, squared, num_warps=warps)
 
 
 def unpack(matrix: Tensor, tiles: Tiles) -> None:
@@ -101,50 +101,11 @@ def unpack(matrix: Tensor, tiles: Tiles) -> None:
 
 def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
     assert hidden.scaled is None
-    like, (activation, grad, sums) = hidden.like, hidden.tensors
-    given = activation is not None, grad is not None, sums is not None
-    run = unpacker(*_kind(like), given, hidden.squared, tiles.sign_packing)
-    run(activation, grad, sums, like.shape[0], *tiles[:3])
-
-
-def _kind(matrix: Tensor) -> tuple[int, torch.dtype, torch.device]:
-    """What the kernels' code depends on. Alignment plays no part, since every wide access is written out."""
-    return matrix.shape[1], matrix.dtype, matrix.device
-
-
-@functools.cache
-def packer(
-    columns: int, dtype: torch.dtype, device: torch.device, activate: bool, squared: bool, sign_packing: bool
-) -> Callable[..., None]:
-    """Packs any matrix of this kind. A caller that keeps it spares the host all lookups."""
-    warps, across, signs = _STAGES.value, columns // 64, gl.constexpr(sign_packing)
-    launchers = _launchers(pack_kernel, device, warps)
-
-    def run(matrix: Tensor, rows: int, mask: Tensor, prefix: Tensor, store: Store) -> None:
-        cache = warp.Cache(mask, prefix, *store, nbytes := store.values.nbytes & -16, signs)
-        programs = -(-((rows + 63) // 64 * across) // warps)
-        launchers[nbytes >= 2**31].launch(programs, matrix, cache, rows, columns, activate, squared)
-
-    return run
-
-
-@functools.cache
-def unpacker(
-    columns: int, dtype: torch.dtype, device: torch.device, given: tuple[bool, ...], squared: bool, sign_packing: bool
-) -> Callable[..., None]:
-    """Like `packer`. `given` says which of `Hidden.tensors` the calls have."""
     # With no gradient to read the kernel mostly writes, and memory takes that faster from fewer warps.
-    warps, across = _STAGES.value if given[1] else 2, columns // 64
-    launchers, square, signs = _launchers(unpack_kernel, device, warps), *map(gl.constexpr, (squared, sign_packing))
-
-    def run(activation: Any, grad: Any, sums: Any, rows: int, mask: Tensor, prefix: Tensor, store: Store) -> None:
-        cache = warp.Cache(mask, prefix, *store, nbytes := store.values.nbytes & -16, signs)
-        programs = -(-((rows + 63) // 64 * across) // warps)
-        launchers[nbytes >= 2**31].launch(programs, Hidden(activation, grad, sums, square), cache, rows, columns)
-
-    return run
+    warps = 2 if hidden.grad is None else _STAGES.value
+    grid = _grid(hidden.like, warps)
+    unpack_kernel[grid](warp.operands_of(hidden), warp.cache_of(tiles), *hidden.like.shape, num_warps=warps)
 
 
-def _launchers(kernel: Any, device: torch.device, warps: int) -> tuple[Launcher, Launcher]:
-    """For stores whose size Triton passes in 32 bits, and in 64."""
-    return Launcher(kernel, device, num_warps=warps), Launcher(kernel, device, num_warps=warps)
+def _grid(matrix: Tensor, warps: int) -> tuple[int]:
+    return (-(-tile_count(*matrix.shape) // warps),)

@@ -4,7 +4,6 @@ A program handles one tile as [512, 8]: a row is one byte of the mask, and for 1
 move as integers and are computed on in fp32, which also lets Triton's interpreter run these kernels.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from ...reference.hidden import Hidden, Up
 from ...storage.format import BITS_DTYPE, Tiles
-from ..common import CURSOR, MISS, MISSED, SIGNED, TRITON_DTYPE, Launcher, as_unsigned, processors, units_for
+from ..common import CURSOR, MISS, MISSED, SIGNED, TRITON_DTYPE, as_unsigned, processors, units_for
 from .recompute import block_count, block_relu, by_quarter, find_block, missed_values
 
 
@@ -266,18 +265,19 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 
 def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
     """The Hopper tile kernels use this too, at least once in every pass."""
-    (rows, columns), device = hidden.like.shape, up.x.device
-    tensors = *hidden.tensors, tiles.prefix, tiles.store.counters
     tf32 = up.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    constants = columns, up.x.shape[1], hidden.squared, "tf32" if tf32 else "ieee"
-    types = [t is None or (t.dtype, t.data_ptr() % 16) for t in (*tensors, *up)]
-    _recomputer(device, *constants, *types).launch(2 * processors(device), *tensors, tuple(up), rows, *constants)
-
-
-@functools.cache
-def _recomputer(device: torch.device, *form: object) -> Launcher:
-    """One for each form of the kernel's code."""
-    return Launcher(recompute_kernel, device, num_warps=8, num_stages=3)
+    recompute_kernel[(2 * processors(up.x.device),)](
+        *hidden.tensors,
+        tiles.prefix,
+        tiles.store.counters,
+        tuple(up),
+        *hidden.like.shape,
+        WIDTH=up.x.size(1),
+        SQUARED=hidden.squared,
+        PRECISION="tf32" if tf32 else "ieee",
+        num_warps=8,
+        num_stages=3,
+    )
 
 
 def _cache(tiles: Tiles) -> Cache:
