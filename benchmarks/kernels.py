@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 import bitsparse
 from benchmarks import blocks, compiling, footprint, packers, plot, timer
 from benchmarks.record import Record, own_device
-from bitsparse.kernels import choice as backends
-from bitsparse.kernels.choice import kernel_path, tile_backend
+from bitsparse.blocks import core
+from bitsparse.kernels import choice, kernels_for
+from bitsparse.kernels.choice import kernel_path
 from bitsparse.reference.hidden import Up
 from bitsparse.storage.format import Tiles, new_index, new_store, tile_count
 from speedrun.config import read_settings, setting
@@ -53,15 +54,16 @@ class Settings(compiling.Settings):
 
 def tile_packers(matrix: torch.Tensor) -> dict[str, tuple[str, Callable[[], packers.Packer]]]:
     """By arm: the name of its kernels, and how to make it."""
-    kernels = {"bitsparse": tile_backend(matrix)}
-    if matrix.is_cuda and matrix.dtype == torch.bfloat16:
-        from bitsparse.kernels.portable import tiles as portable
+    columns = matrix.size(1)
+    path = kernel_path(1, columns, columns, matrix.dtype, matrix.device)  # a single row is never fused
+    backends = {"bitsparse": (path, kernels_for(matrix))}
+    if path == "hopper-tiles" and matrix.dtype == torch.bfloat16:
+        from bitsparse.kernels import portable
 
-        if kernels["bitsparse"] is not portable:
-            kernels["portable"] = portable
+        backends["portable"] = "portable-tiles", portable
     return {
-        arm + "_signpacked" * signs: (backend.__name__, partial(packers.tiled, matrix, backend, signs))
-        for arm, backend in kernels.items()
+        arm + "_signpacked" * signs: (name, partial(packers.tiled, matrix, backend, signs))
+        for arm, (name, backend) in backends.items()
         for signs in (False, True)
     }
 
@@ -145,7 +147,7 @@ def measure_paths(settings: Settings, block: tuple[int, int, int, int]) -> list[
     device, (passes, arenas, _) = own_device(), block_passes(settings, block, ["bitsparse"])
 
     def forced(fused: bool) -> str:
-        with mock.patch.object(backends, "_fusing_pays", lambda *sizes: fused):
+        with mock.patch.object(choice, "_fusing_pays", lambda *sizes: fused):
             passes["bitsparse"]()
             return kernel_path(*block[:3], torch.bfloat16, device)
 
@@ -171,7 +173,7 @@ def measure_sharing(settings: Settings, block: tuple[int, int, int, int]) -> lis
     up = Up(blocks.normal(rows, width, device=device), w_up.detach(), None if b_up is None else b_up.detach())
     store = new_store(blocks.roomy_bytes(rows, hidden, settings.block_nonzero) // 16 * 16, device)
     tiles = Tiles(*new_index(tile_count(rows, hidden), up.x), store, False)
-    arms = {"bitsparse": partial(backends.up_and_pack, up, tiles, True), "cublas": partial(F.linear, *up)}
+    arms = {"bitsparse": partial(core.up_and_pack, up, tiles, True), "cublas": partial(F.linear, *up)}
     runs = {(arm, held): run for arm, run in arms.items() for held in (0, settings.held_processors)}
 
     def timed(run: Callable[[], object], held: int) -> float:

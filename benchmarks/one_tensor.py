@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitsparse.kernels.choice import fused_backend
-from bitsparse.kernels.hopper import lean as hopper
+from bitsparse.kernels import kernels_for
 from bitsparse.reference.hidden import Hidden, Up, activate
 from bitsparse.storage.format import aligned, tile_grid
 
@@ -22,8 +21,9 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None, squared: bool
     ) -> Tensor:
-        if fused_backend(x, w_up):
-            h = hopper.activate(Up(aligned(x), aligned(w_up), b_up), squared, None)
+        kernels = kernels_for(x)
+        if kernels.fused(x, w_up):
+            h = kernels.activate(Up(aligned(x), aligned(w_up), b_up), squared, None)
         else:
             h = activate(F.linear(x, w_up, b_up).relu_(), squared)
         ctx.squared = squared
@@ -35,10 +35,11 @@ class _Block(torch.autograd.Function):
         x, w_up, w_down, h = ctx.saved_tensors
         need_b_up, need_b_down = ctx.needs_input_grad[3:5]
         dy = aligned(dy)
-        if fused_backend(dy, w_down):
+        kernels = kernels_for(dy)
+        if kernels.fused(dy, w_down):
             dz = torch.empty_like(h)
             sums = h.new_empty(tile_grid(*h.shape)[0], h.shape[1], dtype=torch.float32) if need_b_up else None
-            hopper.differentiate(h, Hidden(None, dz, sums, ctx.squared), dy, aligned(w_down))
+            kernels.differentiate(h, Hidden(None, dz, sums, ctx.squared), dy, aligned(w_down))
         else:
             dz = dy @ w_down
             sums = dz = dz.mul_(h.sqrt().mul_(2)) if ctx.squared else dz.masked_fill_(h == 0, 0)

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitsparse.kernels.interface import Kernels
 from bitsparse.storage.format import BITS_DTYPE, CURSOR, UNIT_BYTES, Tiles, new_index, roomy_store, tile_count
 
 
@@ -30,7 +30,7 @@ def bits(matrix: Tensor) -> Tensor:
     return matrix.view(BITS_DTYPE[matrix.dtype])
 
 
-def tiled(matrix: Tensor, backend: ModuleType, sign_packing: bool) -> Packer:
+def tiled(matrix: Tensor, backend: Kernels, sign_packing: bool) -> Packer:
     """The bare kernels, into a store that is already there, as an arena's is."""
     count, out = tile_count(*matrix.shape), torch.empty_like(matrix)
     tiles = Tiles(*new_index(count, matrix), roomy_store(count, matrix.dtype, matrix.device), sign_packing)

@@ -1,13 +1,14 @@
 """BitSparse: keep the activations of ReLU feed-forward blocks as a bitmask and their nonzero values, losslessly."""
 
+from . import pickles  # noqa: F401  (so that old ones open)
 from .blocks.ffn import ffn
 from .blocks.routed import routed_ffn
+from .packed import Packed, pack, unpack
 from .patching.estimate import BlockEstimate, estimate
 from .patching.patch import arena_stats, patch, unpatch
 from .patching.report import BlockReport, report
 from .patching.saved import pack_saved
 from .storage.arena import Arena, ArenaStats
-from .storage.packed import Packed, pack, unpack
 
 __version__ = "0.1.0"
 __all__ = ["Arena", "ArenaStats", "Packed", "ffn", "pack", "routed_ffn", "unpack"]

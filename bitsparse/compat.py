@@ -3,12 +3,13 @@
 After an upgrade, look here first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,13 +40,27 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def will_accumulate(parameter: Tensor) -> bool:
-    """In backward: whether this parameter's gradient goes straight to `.grad`, past no hook that would read it."""
+    """In backward: whether this parameter's gradient goes straight to `.grad`, past no Python hook that would read it.
+
+    Hooks that were set from C++ do not show.
+    """
     if not (parameter.is_leaf and parameter.requires_grad) or parameter._backward_hooks:
         return False
+    accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
+    if hooks_of(accumulator.register_prehook) or hooks_of(accumulator.register_hook):
+        return False
     try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+        return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:  # its answer under torch.autograd.grad
         return False
+
+
+def hooks_of(register: Callable[[Any], RemovableHandle]) -> Sized:
+    """A live view of the hooks that this method of a tensor or a node sets. Only a new hook's handle leads to them."""
+    with register(lambda *_: None) as handle:
+        hooks = handle.hooks_dict_ref()
+    assert hooks is not None
+    return hooks
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:

@@ -12,49 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import compat
-from .blocks.dispatch import TAGS, refuse_double_backward
-from .kernels.choice import tile_backend
-from .ops import plain_context
-from .reference.hidden import activate
-from .reference.tiles import spread_over_values
-from .storage.format import MISS, MISSED, aligned, tile_count
-from .storage.keeping import Kept, claim, empty_kept, release, reopen
-
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-class Scaled(NamedTuple):
-    """Stands for data * scale."""
-
-    data: Tensor
-    scale: Tensor
-
-    @property
-    def T(self) -> "Scaled":
-        return Scaled(self.data.T, self.scale)
-
-
-def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
-    return largest.float().clamp(min=1e-12) / torch.finfo(dtype).max
-
-
-def round_to(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    limit = torch.finfo(dtype).max
-    return (x.float() / scale).clamp(-limit, limit).to(dtype)
+from .kernels import kernels_for
+from .ops import TAGS, plain_context, refuse_double_backward
+from .reference.hidden import activate, unsigned_relu
+from .reference.scaled import E4M3, E5M2, Scaled, matmul, round_to, scale_for
+from .storage import keeping
+from .storage.format import Tiles, aligned, tile_count
 
 
 def _quantize(x: Tensor, dtype: torch.dtype) -> Scaled:
     scale = scale_for(x.abs().amax(), dtype)
     return Scaled(round_to(x, scale, dtype), scale)
-
-
-def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    if not a.data.is_cuda:
-        product = a.data.float() @ b.data.float() * (a.scale * b.scale)
-        return (product if bias is None else product + bias).to(dtype)
-    # cuBLAS wants both operands contiguous along the sum.
-    return compat.scaled_mm(a.data.contiguous(), b.data.T.contiguous().T, a.scale, b.scale, bias, out_dtype=dtype)
 
 
 def _activation(r: Scaled, squared: bool) -> Scaled:
@@ -66,16 +34,21 @@ def _activation(r: Scaled, squared: bool) -> Scaled:
 
 @torch.library.custom_op("bitsparse::fp8_pack", mutates_args=(), tags=TAGS)
 def _pack(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def pack_into(tiles: Tiles | None) -> Tensor:
+        assert tiles is not None
+        kernels_for(r).pack(aligned(r), tiles)
+        return r
+
     with plain_context(r):
-        tiles, tag = claim(handle, tile_count(*r.shape), r, sign_packing)
-        tile_backend(r).pack(aligned(r), tiles)
-        mask, prefix, values, tag = release(tiles, tag, exact=handle is None)
-        return mask, prefix, values, tag
+        _, (mask, prefix, values, tag) = keeping.Cache(keeping.PACKED, sign_packing, handle).keep(
+            pack_into, r, r.size(1)
+        )
+    return mask, prefix, values, tag
 
 
 @_pack.register_fake
 def _(r: Tensor, handle: Tensor | None, sign_packing: bool) -> tuple[Tensor, ...]:
-    return tuple(empty_kept(tile_count(*r.shape), r, exact=handle is None))
+    return tuple(keeping.fake_kept(handle, tile_count(*r.shape), r))
 
 
 @torch.library.custom_op("bitsparse::fp8_unpack", mutates_args=(), tags=TAGS)
@@ -83,29 +56,20 @@ def _unpack(
     dy: Tensor, kept: list[Tensor], up: list[Tensor], b_up: Tensor | None, r_scale: Tensor, sign_packing: bool
 ) -> Tensor:
     """relu(z) in e4m3. `up` is the data and scale of x, then of w_up. Taking dy keeps this op out of forward."""
-    x, w_up = Scaled(aligned(up[0]), up[1]), Scaled(aligned(up[2]), up[3])
+    x = Scaled(aligned(up[0]), up[1])
+    w_up = Scaled(aligned(up[2]), up[3])
+    kernels = kernels_for(dy)
     with plain_context(dy):
-        tiles = reopen(Kept(*kept), sign_packing)
+        tiles = keeping.reopen(kept, sign_packing)
         r = x.data.new_empty(len(x.data), len(w_up.data))
-        tile_backend(r).unpack(r, tiles)
-        if r.is_cuda:
-            from .kernels.portable.fp8 import recompute
-
-            recompute(r, tiles, x.data, w_up.data, b_up, (x.scale * w_up.scale, r_scale), dy.dtype)
-        elif tiles.store.counters[MISSED]:
-            remade = round_to(_relu(matmul(x, w_up.T, dy.dtype, b_up)), r_scale, E4M3)
-            missed = spread_over_values(tiles.prefix == MISS, r)
-            r = torch.where(missed, remade.view(torch.uint8), r.view(torch.uint8)).view(E4M3)
-        return r
+        kernels.unpack(r, tiles)
+        kernels.recompute_e4m3(Scaled(r, r_scale), tiles, x, w_up, b_up, dy.dtype)
+    return r
 
 
 @_unpack.register_fake
 def _(dy: Tensor, kept: list[Tensor], up: list[Tensor], *_: Any) -> Tensor:
     return up[0].new_empty(up[0].shape[0], up[2].shape[0])
-
-
-def _relu(z: Tensor) -> Tensor:
-    return torch.where(z <= 0, 0, z.abs())  # with no sign bit left, on a zero or a NaN
 
 
 class Options(NamedTuple):
@@ -120,7 +84,7 @@ class _Block(torch.autograd.Function):
         x, w_up, w_down, b_up, b_down, handle, *ctx.options = inputs
         squared, packed, sign_packing = ctx.options
         x8, w_up8, w_down8 = _quantize(x, E4M3), _quantize(w_up, E4M3), _quantize(w_down, E4M3)
-        r = _quantize(_relu(matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
+        r = _quantize(unsigned_relu(matmul(x8, w_up8.T, x.dtype, b_up)), E4M3)
         cache = _pack(r.data, handle, sign_packing) if packed else (r.data,)
         # The weights are saved as they came, and rounded again in backward: their owner holds them anyway.
         ctx.save_for_backward(*x8, w_up, w_down, b_up, r.scale, *cache)

@@ -1,87 +1,117 @@
-"""The two directions of the plain feed-forward block, which `dispatch` makes into custom ops."""
+"""Turns a block into two custom ops, one for each direction.
+
+The compiler sees neither the arena nor the hidden tensors, so it cannot keep the one or copy the other. An arena comes
+in as a CPU handle, and goes on to backward as a CPU tag that says which pass the values belong to.
+
+Dispatching an op that is written in Python costs host time, so eager calls that nothing traces go around it.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import compat
-from .blocks.dispatch import define_block
-from .kernels.choice import down_and_unpack, kernel_path, up_and_pack
-from .reference.hidden import Hidden, Up
-from .storage.format import aligned, tile_count, tile_grid
-from .storage.keeping import Kept, claim, empty_kept, release, reopen
+from .kernels.choice import kernel_path as kernel_path  # public under this path
 
-__all__ = ["block", "block_of_rows", "kernel_path", "plain_context", "under_autocast"]
-
+# The ops choose their buffer on the host, so mode="reduce-overhead" has to run them between its CUDA graphs.
+TAGS = (torch.Tag.cudagraph_unsafe,)
+_PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 _AS_IT_IS = contextlib.nullcontext()
+_CURE = "bitsparse.unpatch(model) gives a patched block its own forward back"
 
 
-def _forward(
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    b_down: Tensor | None,
-    handle: Tensor | None,
-    squared: bool,
-    sign_packing: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The block's output, then the fields of `Kept`."""
-    with plain_context(x):
-        up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
-        tiles, tag = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
-        return F.linear(up_and_pack(up, tiles, squared), w_down, b_down), *release(tiles, tag, exact=handle is None)
+def define_block(
+    name: str,
+    forward: Callable[..., tuple[Tensor, ...]],
+    fake_forward: Callable[..., tuple[Tensor, ...]],
+    gradients: Callable[..., list[Tensor]],
+    *,
+    inputs: int,
+    adds_bias: bool = True,
+) -> Callable[..., Tensor]:
+    """A differentiable function with the arguments of `forward`, which returns its first result.
+
+    `forward` takes the `inputs` tensors that backward needs, then the bias of its output if it `adds_bias`, then
+    anything else, and last `squared` and `sign_packing`. Its other results are saved.
+
+    `gradients(dy, *inputs, saved, needs, squared, sign_packing)` returns those of the inputs that `needs` asks for.
+    The compiler's cache knows a backward op only by its forward's name, so a new signature needs a new `name`.
+    """
+    forward_op = torch.library.custom_op(f"bitsparse::{name}_forward", forward, mutates_args=(), tags=TAGS)
+    backward_op = torch.library.custom_op(f"bitsparse::{name}_backward", gradients, mutates_args=(), tags=TAGS)
+
+    def save(ctx: Any, inputs_: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        ctx.options = inputs_[-2:]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs_[:inputs], *results[1:])
+
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad
+        found: list[Tensor | None] = []
+        if dy is not None:
+            if not torch.compiler.is_compiling() and compat.is_batched(dy):
+                _refuse_batched_gradients()
+            saved, wanted = _saved_tensors(ctx), list(needs[:inputs])
+            # With gradients on, the op is there to refuse a second backward pass.
+            run = backward_op if torch.is_grad_enabled() or _needs_dispatch(dy, (dy, *saved)) else gradients
+            results = iter(run(dy, *saved[:inputs], saved[inputs:], wanted, *ctx.options))
+            found = [next(results) if need else None for need in wanted]
+            found.append(dy.sum(0) if adds_bias and needs[inputs] else None)
+        return *found, *[None] * (len(needs) - len(found))
+
+    forward_op.register_fake(fake_forward)
+    forward_op.register_autograd(backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output))
+    backward_op.register_fake(_fake_gradients)
+    backward_op.register_autograd(refuse_double_backward)
+    backward_op.register_vmap(_refuse_batched_gradients)
+
+    def forward_and_save(ctx: Any, *arguments: Any) -> Tensor:
+        results = forward(*arguments)
+        save(ctx, arguments, results)
+        return results[0]
+
+    methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
+    undispatched = compat.bare_apply(type(f"bitsparse_{name}", (torch.autograd.Function,), methods))
+
+    def block(*arguments: Any) -> Tensor:
+        if _needs_dispatch(arguments[0], arguments[: inputs + adds_bias]):
+            return forward_op(*arguments)[0]
+        return undispatched(*arguments)
+
+    return block
 
 
-def _fake_forward(
-    x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Any, b_down: Any, handle: Any, *_: bool
-) -> tuple[Tensor, ...]:
-    kept = empty_kept(tile_count(x.shape[0], w_up.shape[0]), x, exact=handle is None)
-    return x.new_empty(x.shape[0], w_down.shape[0]), *kept
+def refuse_double_backward(*_: Any) -> NoReturn:
+    raise RuntimeError(f"a BitSparse block does not support double backward; {_CURE}")
 
 
-def _gradients(
-    dy: Tensor,
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None,
-    kept: list[Tensor],
-    needs: list[bool],
-    squared: bool,
-    sign_packing: bool,
-) -> list[Tensor]:
-    """The gradients of x, w_up, w_down and b_up, leaving out those that `needs` does not ask for."""
-    need_x, need_w_up, need_w_down, need_b_up = needs
-    with plain_context(x):
-        dy, w_down = aligned(dy), aligned(w_down)
-        up = Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
-        tiles = reopen(Kept(*kept), sign_packing)
-        shape = x.size(0), w_up.size(0)
-        h = x.new_empty(shape) if need_w_down else None
-        dz = x.new_empty(shape) if need_x or need_w_up or need_b_up else None
-        sums = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if need_b_up else None
-        down_and_unpack(Hidden(h, dz, sums, squared), tiles, up, dy, w_down)
-
-        db_up = None if sums is None else sums.sum(0).to(x.dtype)
-        dw_down = None if h is None else dy.t().mm(h)
-        del h, sums  # the peak of a whole backward pass is here
-        dx = dz.mm(up.weight) if need_x and dz is not None else None
-        dw_up = dz.t().mm(up.x) if need_w_up and dz is not None else None
-        return [grad for grad in (dx, dw_up, dw_down, db_up) if grad is not None]
+def _refuse_batched_gradients(*_: Any) -> NoReturn:
+    raise RuntimeError(f"a BitSparse block does not support batched gradients; {_CURE}")
 
 
-block = define_block("ffn", _forward, _fake_forward, _gradients, inputs=4)
+def _fake_gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    *inputs, _, needs, _, _ = arguments
+    return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs, strict=True) if need]
 
 
-def block_of_rows(x: Tensor, *others: Any) -> Tensor:
-    """`block`, for an x of any dimensions that is not empty."""
-    *leading, width = x.shape
-    return block(x.reshape(-1, width), *others).view(*leading, -1)
+def _saved_tensors(ctx: Any) -> list[Any]:
+    try:
+        return list(ctx.saved_tensors)
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        cause = "A BitSparse block needs its input and its parameters in backward, frozen or not, to recompute misses"
+        raise RuntimeError(f"{error}\n{cause}. Change a copy instead; or {_CURE}.") from None
+
+
+def _needs_dispatch(x: Tensor, tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a compiler, a mode, a transform or a kind of tensor has to see the block as one op."""
+    if torch.compiler.is_compiling() or compat.dispatch_modes() > 0 or compat.in_func_transform():
+        return True
+    return not _PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_meta
 
 
 def under_autocast(x: Tensor) -> bool:

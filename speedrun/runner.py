@@ -32,7 +32,7 @@ class Runner:
         cache = () if settings.lean else (settings.ffn_cache, settings.sign_packing)
         self.plan = compiler.Plan(settings.lean, settings.compile, *cache)
         recomputes = settings.attention_cache == "recompute"
-        self.options = lean.Options(settings.ffn_cache, None, settings.sign_packing, recomputes)
+        self.options = lean.Options(settings.ffn_cache, None, settings.sign_packing, recomputes, add_to_grad=True)
         self.options.fp8 = lean.FP8() if settings.fp8 else None
         rows = _REPLAY_ROWS_LEAN_ON_ONE_RANK if settings.lean and ranks.count() == 1 else _REPLAY_ROWS
         self.replay_below = rows * 1024 * 768**2 // settings.model_dim**2 if settings.replay else 0  # tokens

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..kernels import kernels_for
 from ..ops import plain_context
 from ..reference.hidden import Up
 from ..reference.lean import Heads, Layers
-from . import gradients, recompute
-from .backend import backend
-from .gradients import rows_of, shaped
+from . import gradients, recompute, sums
+from .gradients import Gradients, first_derivative_only, rows_of, shaped
 from .options import Options
 
 
@@ -20,56 +19,89 @@ class _QKV(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, options: Options, heads: Heads, eps: float, squares: Tensor | None, stream: Tensor, *parameters: Any
+        ctx: Any,
+        options: Options,
+        heads: Heads,
+        eps: float,
+        squares: Tensor | None,
+        stream: Tensor,
+        *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        run, x, layers = backend(stream), rows_of(stream), Layers.of(*parameters)
-        scales = run.row_scales(run.sum_squares(x) if squares is None else squares, x.size(1), eps).scales
-        up = Up(x, *run.fold(layers, x.dtype))
-        qkv, head_scales = run.rotated_qkv(up, scales, heads)
+        kernels = kernels_for(stream)
+        x = rows_of(stream)
+        layers = Layers.of(*parameters)
+        if squares is None:
+            squares = kernels.sum_squares(x)
+        scales = kernels.row_scales(squares, x.size(1), eps).scales
+        weight, bias = kernels.fold(layers, x.dtype)
+        qkv, head_scales = kernels.rotated_qkv(Up(x, weight, bias), scales, heads)
+
+        def remake(x: Tensor, weight: Tensor, bias: Tensor, scales: Tensor) -> Tensor:
+            return kernels.rotated_qkv(Up(x, weight, bias), scales, heads)[0]
+
         if options.recompute_attention:
-            recompute.offer(qkv, lambda x, w, b, r: run.rotated_qkv(Up(x, w, b), r, heads)[0], *up, scales)  # type: ignore[arg-type]
-        ctx.save_for_backward(x, up.weight, up.bias, scales, qkv, head_scales, heads.angular_freq, *parameters[:4])
-        ctx.layers, ctx.heads, ctx.eps, ctx.shape = layers, heads, eps, stream.shape
+            recompute.offer(qkv, remake, x, weight, bias, scales)
+        watched = heads.angular_freq, layers.gains, *layers.weights  # so that autograd notices a change to them
+        ctx.save_for_backward(x, weight, bias, scales, qkv, head_scales, *watched)
         ctx.set_materialize_grads(False)
-        shape = *stream.shape[:2], -1, 2 * len(heads.angular_freq)
-        return *(part.view(shape).detach() for part in qkv.unbind()), stream.detach()
+        ctx.layers = layers
+        ctx.heads = heads
+        ctx.eps = eps
+        ctx.shape = stream.shape
+        ctx.receiver = sums.receiver_of(stream)
+        ctx.add_to_grad = options.add_to_grad
+        q, k, v = (part.view(*stream.shape[:2], -1, heads.width).detach() for part in qkv.unbind())
+        return q, k, v, stream.detach()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    @first_derivative_only
+    def backward(
+        ctx: Any, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, d_stream: Tensor | None
+    ) -> Gradients:
         x, weight, bias, scales, qkv, head_scales, *_ = ctx.saved_tensors
-        run, d_stream = backend(x), None if grads[3] is None else rows_of(grads[3])
+        kernels = kernels_for(x)
+        if d_stream is not None:
+            d_stream = rows_of(d_stream)
         with plain_context(x):
-            d_qkv = tuple(torch.zeros_like(qkv[0]) if grad is None else rows_of(grad.flatten(2)) for grad in grads[:3])
-            u, d_bias, products = run.rotate_backward(qkv, head_scales, bias, scales, ctx.heads, d_qkv)
-            d_layers = gradients.of_layers(ctx.layers, u, x, d_bias)
-            dx, sums = run.through_norm(u, weight, x, scales, ctx.eps, products, d_stream)
-            return None, None, None, None, gradients.with_sums(dx.view(ctx.shape), sums), *d_layers
+            d_qkv = tuple(
+                torch.zeros_like(qkv[0]) if grad is None else rows_of(grad.flatten(2)) for grad in (dq, dk, dv)
+            )
+            u, d_bias, products = kernels.rotate_backward(qkv, head_scales, bias, scales, ctx.heads, d_qkv)
+            d_layers = gradients.of_layers(ctx.layers, u, x, d_bias, ctx.add_to_grad)
+            dx, dx_sums = kernels.through_norm(u, weight, x, scales, ctx.eps, products, d_stream)
+        return None, None, None, None, sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums), *d_layers
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, y: Tensor, stream: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
-        run, layers = backend(y), Layers.of(*parameters)
-        inputs = rows_of(y), *run.fold(layers, y.dtype), rows_of(stream)
-        total, squares = run.add_to_stream(*inputs)
+    def forward(
+        ctx: Any, options: Options, y: Tensor, stream: Tensor, *parameters: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        kernels = kernels_for(y)
+        layers = Layers.of(*parameters)
+        rows = rows_of(y)
+        weight, bias = kernels.fold(layers, y.dtype)
+        operands = rows, weight, bias, rows_of(stream)
+        total, squares = kernels.add_to_stream(*operands)
         # The end of an edited MLP comes here too, and is left alone: its matmul is four times the size.
         if options.recompute_attention and y.size(-1) <= stream.size(-1):
-            recompute.offer(total, lambda *inputs: run.add_to_stream(*inputs)[0], *inputs)
-        ctx.save_for_backward(*inputs[:2])
-        ctx.layers = layers
+            recompute.offer(total, lambda *operands: kernels.add_to_stream(*operands)[0], *operands)
+        ctx.save_for_backward(rows, weight)
         ctx.mark_non_differentiable(squares)
         ctx.set_materialize_grads(False)
+        ctx.layers = layers
+        ctx.add_to_grad = options.add_to_grad
         return shaped(total, stream), squares
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    @first_derivative_only
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
         if grad is None:
-            return (None,) * 6
-        (y, weight), rows = ctx.saved_tensors, rows_of(grad)
+            return (None,) * len(ctx.needs_input_grad)
+        y, weight = ctx.saved_tensors
+        rows = rows_of(grad)
         with plain_context(y):
-            d_layers = gradients.of_layers(ctx.layers, rows, y, gradients.column_sums(grad))
+            d_layers = gradients.of_layers(ctx.layers, rows, y, sums.receive(ctx, grad), ctx.add_to_grad)
             return None, shaped(rows @ weight, grad), grad, *d_layers
 
 
@@ -93,4 +125,6 @@ def project(
 ) -> tuple[Tensor, Tensor]:
     """The new stream, and its `sum_squares`."""
     with plain_context(y):
-        return _Project.apply(options, y, stream, None, weight, bias)
+        total, squares = _Project.apply(options, y, stream, None, weight, bias)
+    sums.expect(total)
+    return total, squares

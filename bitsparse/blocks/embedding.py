@@ -5,11 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..kernels import kernels_for
 from ..ops import plain_context
-from .backend import backend
-from .gradients import rows_of
+from .gradients import Gradients, first_derivative_only, rows_of
 from .options import Options
 
 
@@ -18,23 +17,24 @@ class _Embed(torch.autograd.Function):
     def forward(ctx: Any, tokens: Tensor, table: Tensor, gains: Tensor | None, eps: float) -> Tensor:
         ctx.save_for_backward(tokens, table, gains)
         ctx.eps = eps
-        return (
-            backend(table).normalize(F.embedding(tokens.flatten(), table), gains, eps).view(*tokens.shape, -1).detach()
-        )
+        normed = kernels_for(table).normalize(F.embedding(tokens.flatten(), table), gains, eps)
+        return normed.view(*tokens.shape, -1).detach()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    @first_derivative_only
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         tokens, table, gains = ctx.saved_tensors
+        _, need_table, need_gains, _ = ctx.needs_input_grad
         tokens = tokens.flatten()
         with plain_context(table):
-            dx, _, d_gains = backend(table).normalize_backward(
-                F.embedding(tokens, table), gains, ctx.eps, rows_of(grad)
-            )
-            d_table = torch.ops.aten.embedding_dense_backward(dx, tokens, len(table), -1, False)
-            return None, d_table, None if gains is None else d_gains.sum(0), None
+            x = F.embedding(tokens, table)
+            dx, _, d_gains = kernels_for(table).normalize_backward(x, gains, ctx.eps, rows_of(grad))
+            del x
+            d_table = torch.ops.aten.embedding_dense_backward(dx, tokens, len(table), -1, False) if need_table else None
+            return None, d_table, d_gains.sum(0) if need_gains else None, None
 
 
 def embed(options: Options, tokens: Tensor, table: Tensor, eps: float, gains: Tensor | None = None) -> tuple[Tensor]:
+    """`tokens` are int32 or int64."""
     with plain_context(table):
         return (_Embed.apply(tokens, table, gains, eps),)

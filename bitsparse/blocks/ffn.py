@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fp8 import Options, fp8_block
-from ..ops import block_of_rows, under_autocast
+from ..ops import define_block, plain_context, under_autocast
 from ..reference.hidden import activate
+from ..storage import keeping
 from ..storage.arena import BaseArena
+from ..storage.format import aligned, tile_count
+from . import core
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -85,3 +88,65 @@ def check_block(x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_
             raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}: cast one of them, or use torch.autocast")
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}")
+
+
+def _forward(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    handle: Tensor | None,
+    squared: bool,
+    sign_packing: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The block's output, then the fields of `Kept`."""
+    cache = keeping.Cache(keeping.PACKED, sign_packing, handle)
+    with plain_context(x):
+        activation, (mask, prefix, values, tag) = core.activate(core.aligned_up(x, w_up, b_up), squared, cache)
+        return F.linear(activation, w_down, b_down), mask, prefix, values, tag
+
+
+def _fake_forward(
+    x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None, b_down: Tensor | None, handle: Tensor | None, *_: bool
+) -> tuple[Tensor, ...]:
+    kept = keeping.fake_kept(handle, tile_count(x.shape[0], w_up.shape[0]), x)
+    return x.new_empty(x.shape[0], w_down.shape[0]), *kept
+
+
+def _gradients(
+    dy: Tensor,
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None,
+    kept: list[Tensor],
+    needs: list[bool],
+    squared: bool,
+    sign_packing: bool,
+) -> list[Tensor]:
+    """The gradients of x, w_up, w_down and b_up, leaving out those that `needs` does not ask for."""
+    need_x, need_w_up, need_w_down, need_b_up = needs
+    with plain_context(x):
+        dy = aligned(dy)
+        up = core.aligned_up(x, w_up, b_up)
+        need_dz = need_x or need_w_up or need_b_up
+        hidden = core.new_hidden(up, squared, activation=need_w_down, grad=need_dz, sums=need_b_up)
+        core.down_and_unpack(hidden, keeping.reopen(kept, sign_packing), up, dy, aligned(w_down))
+
+        dz = hidden.grad
+        db_up = None if hidden.grad_sums is None else hidden.grad_sums.sum(0).to(x.dtype)
+        dw_down = None if hidden.activation is None else dy.t().mm(hidden.activation)
+        del hidden  # the peak of a whole backward pass is here
+        dx = dz.mm(up.weight) if need_x and dz is not None else None
+        dw_up = dz.t().mm(up.x) if need_w_up and dz is not None else None
+        return [grad for grad in (dx, dw_up, dw_down, db_up) if grad is not None]
+
+
+_block = define_block("ffn", _forward, _fake_forward, _gradients, inputs=4)
+
+
+def block_of_rows(x: Tensor, *others: Tensor | bool | None) -> Tensor:
+    """The op, for an x of any dimensions that is not empty. It takes the arguments of `_forward`, unchecked."""
+    *leading, width = x.shape
+    return _block(x.reshape(-1, width), *others).view(*leading, -1)

@@ -1,15 +1,37 @@
 """How the stand-ins hand on gradients without a pass of their own through memory."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import compat
-from ..compat import version
+from ..kernels import kernels_for
 from ..reference.lean import Layers
 from ..storage.format import aligned
-from .backend import backend
+
+Gradients = tuple[Tensor | None, ...]
+
+_CURE = 'run the model as plain PyTorch for that, or without lean and with the "dense" cache'
+
+
+def first_derivative_only(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Refuses a backward pass that is to be differentiated again, or that takes a batch of gradients.
+
+    `once_differentiable` refuses only when its own node runs, and `autograd.grad(inputs=...)` may go around that node.
+    """
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Tensor | None) -> Gradients:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"BitSparse's lean kernels have no second derivative (create_graph=True); {_CURE}")
+        if compat.in_func_transform() or any(grad is not None and compat.is_batched(grad) for grad in grads):
+            raise RuntimeError(f"BitSparse's lean kernels do not support batched gradients; {_CURE}")
+        return backward(ctx, *grads)
+
+    return checked
 
 
 def rows_of(x: Tensor) -> Tensor:
@@ -22,19 +44,6 @@ def shaped(rows: Tensor, like: Tensor) -> Tensor:
     return rows.view(*like.shape[:-1], -1).detach()
 
 
-def with_sums(grad: Tensor, sums: Tensor | None) -> Tensor:
-    """Notes a gradient's column sums on it, for the bias of the layer that receives it."""
-    note: Any = grad
-    note.column_sums = version(grad), sums
-    return grad
-
-
-def column_sums(grad: Tensor) -> Tensor:
-    """In parts."""
-    noted_at, sums = getattr(grad, "column_sums", (None, None))
-    return sums if sums is not None and noted_at == version(grad) else rows_of(grad).sum(0, True, dtype=torch.float32)
-
-
 def addable(parameter: Tensor) -> Tensor | None:
     """The parameter's `.grad`, if adding to it now is the same as returning a gradient to autograd."""
     grad = parameter.grad if parameter.is_leaf else None
@@ -42,22 +51,58 @@ def addable(parameter: Tensor) -> Tensor | None:
     return grad if fits and compat.will_accumulate(parameter) else None
 
 
-def of_layers(layers: Layers, dz: Tensor, x: Tensor, d_bias: Tensor) -> tuple[Tensor | None, ...]:
-    """What to return to autograd for `layers.flat`, given the matmul's input and the gradient of its output."""
+def is_trained(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad
+
+
+def needs_product(layers: Layers) -> bool:
+    """Whether the gradient of the folded weight is needed. That of the gains comes from it too."""
+    return is_trained(layers.gains) or any(map(is_trained, layers.weights))
+
+
+def of_layers(layers: Layers, dz: Tensor, x: Tensor, d_bias: Tensor, add_to_grad: bool) -> Gradients:
+    """What to return to autograd for `layers.flat`, given the matmul's input and the gradient of its output.
+
+    `d_bias` is [parts, outputs], and its rows sum to the gradient of the biases.
+    """
+    if not needs_product(layers):
+        return _of_biases(layers, d_bias)
+    kernels = kernels_for(x)
     d_folded = x.new_empty(dz.size(1), x.size(1), dtype=torch.float32)
-    backend(x).add_product(d_folded, dz.T, x, fresh=True)
-    return of_product(layers, d_folded, d_bias)
+    if is_trained(layers.gains) or all(map(is_trained, layers.weights)):
+        kernels.add_product(d_folded, dz.T, x, fresh=True)
+    else:  # The frozen layers' rows stay unwritten, and autograd drops what becomes of them.
+        count = len(layers.weights)
+        for weight, own_rows, own_dz in zip(layers.weights, d_folded.chunk(count), dz.chunk(count, 1), strict=True):
+            if is_trained(weight):
+                kernels.add_product(own_rows, own_dz.T, x, fresh=True)
+    return of_product(layers, d_folded, d_bias, add_to_grad)
 
 
-def of_product(layers: Layers, d_folded: Tensor, d_bias: Tensor) -> tuple[Tensor | None, ...]:
-    """The same, given the gradient of the folded weight."""
-    run, present = backend(d_folded), [parameter for parameter in layers.flat if parameter is not None]
-    totals = [addable(parameter) for parameter in present]
-    if fresh := any(total is None for total in totals):
-        makers = [d_folded.new_empty if parameter.ndim == 2 else d_folded.new_zeros for parameter in present]
-        totals = [make(parameter.shape) for make, parameter in zip(makers, present, strict=True)]
-    each = iter(totals)
-    grads = Layers.of(*[None if parameter is None else next(each) for parameter in layers.flat])
-    run.unfold(d_folded, d_bias, layers, grads, fresh)
+def _of_biases(layers: Layers, d_bias: Tensor) -> Gradients:
+    """The same, for layers whose weights and gains are frozen."""
+    count = len(layers.weights)
+    pairs = zip(layers.biases, d_bias.chunk(count, 1), strict=True)
+    d_biases = [parts.sum(0) if is_trained(bias) else None for bias, parts in pairs]
+    return None, *[None] * count, *d_biases
+
+
+def of_product(layers: Layers, d_folded: Tensor | None, d_bias: Tensor, add_to_grad: bool) -> Gradients:
+    """The same, given the gradient of the folded weight, if that is needed."""
+    if d_folded is None:
+        return _of_biases(layers, d_bias)
+    parameters = [parameter for parameter in layers.flat if parameter is not None]
+    totals = [addable(parameter) if add_to_grad else None for parameter in parameters]
+    fresh = any(total is None for total in totals)
+    if fresh:  # The kernel overwrites the matrices, and adds to the vectors.
+        totals = [
+            d_folded.new_empty(parameter.shape) if parameter.ndim == 2 else d_folded.new_zeros(parameter.shape)
+            for parameter in parameters
+        ]
+    remaining = iter(totals)
+    grads = Layers.of(*[None if parameter is None else next(remaining) for parameter in layers.flat])
+    kernels_for(d_folded).unfold(d_folded, d_bias, layers, grads, fresh)
+    if fresh:
+        return grads.flat
     torch.autograd.graph.increment_version([total for total in totals if total is not None])
-    return grads.flat if fresh else (None,) * len(grads.flat)
+    return (None,) * len(grads.flat)

@@ -15,14 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.choice import down_and_unpack, recompute_misses, tile_backend, up_and_pack
-from ..ops import plain_context
-from ..reference import tiles as reference
-from ..reference.hidden import Hidden, Up
+from ..kernels import kernels_for
+from ..ops import define_block, plain_context
+from ..reference.hidden import Up
+from ..storage import keeping
 from ..storage.arena import BaseArena
-from ..storage.format import TILE, aligned, tile_count, tile_grid
-from ..storage.keeping import Kept, claim, empty_kept, release, reopen
-from .dispatch import define_block
+from ..storage.format import TILE, aligned, tile_count
+from . import core
 from .ffn import autocast, check_block, compute_dtype, is_squared
 
 
@@ -100,15 +99,7 @@ def _widened(x: Tensor, w_up: Tensor, b_up: Tensor | None, t_up: Tensor, up_b: T
         t_up, up_b = _factors(t_up, up_b, x.dtype)
         padding = 0, -(x.size(1) + t_up.size(1)) % TILE
         x, w_up = torch.cat([x, F.pad(t_up, padding)], 1), torch.cat([w_up, F.pad(up_b, padding)], 1)
-    return Up(aligned(x), aligned(w_up), None if b_up is None else aligned(b_up))
-
-
-def _drop(matrix: Tensor, bits: Tensor, keep: Tensor | None = None) -> None:
-    if not matrix.is_cuda:
-        return reference.drop(matrix, bits, keep)
-    from ..kernels.portable.dropout import drop
-
-    return drop(matrix, bits, keep)
+    return core.aligned_up(x, w_up, b_up)
 
 
 def _forward(
@@ -133,15 +124,16 @@ def _forward(
     """
     with plain_context(x):
         t_up = _unused(x) if up_a is None else _reduce(x if dropped is None else dropped, up_a.T)
-        tiles, tag = claim(handle, tile_count(x.size(0), w_up.size(0)), x, sign_packing)
-        h = up_and_pack(_widened(x, w_up, b_up, t_up, up_b), tiles, squared)
-        y, bits = F.linear(h, w_down, b_down), _new_bits(x, keep)
+        cache = keeping.Cache(keeping.PACKED, sign_packing, handle)
+        h, (mask, prefix, values, tag) = core.activate(_widened(x, w_up, b_up, t_up, up_b), squared, cache)
+        y = F.linear(h, w_down, b_down)
+        bits = _new_bits(x, keep)
         if keep is not None:
-            _drop(h, bits, aligned(keep))
+            kernels_for(x).drop(h, bits, aligned(keep))
         t_down = _unused(x) if down_a is None else _reduce(h, down_a.T)
         if down_b is not None:
             _expand(t_down, down_b, y, add=True)
-        return y, t_up, t_down, bits, *release(tiles, tag, exact=handle is None)
+        return y, t_up, t_down, bits, mask, prefix, values, tag
 
 
 def _unused(x: Tensor) -> Tensor:
@@ -155,7 +147,7 @@ def _new_bits(x: Tensor, keep: Tensor | None) -> Tensor:
 def _fake_forward(x: Tensor, w_up: Tensor, w_down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     _, _, up_a, _, down_a, _, _, keep, handle, _, _ = rest
     low_rank = (_unused(x) if a is None else a.new_empty(x.shape[0], a.shape[0]) for a in (up_a, down_a))
-    kept = empty_kept(tile_count(x.shape[0], w_up.shape[0]), x, exact=handle is None)
+    kept = keeping.fake_kept(handle, tile_count(x.shape[0], w_up.shape[0]), x)
     return x.new_empty(x.shape[0], w_down.shape[0]), *low_rank, _new_bits(x, keep), *kept
 
 
@@ -178,26 +170,28 @@ def _gradients(
     need_x, need_w_up, need_w_down, need_b_up, need_dropped, need_up_a, need_up_b, need_down_a, need_down_b = needs
     t_up, t_down, bits, *kept = saved
     with plain_context(x):
-        dy, tiles, shape = aligned(dy), reopen(Kept(*kept), sign_packing), (x.size(0), w_up.size(0))
+        dy = aligned(dy)
+        tiles = keeping.reopen(kept, sign_packing)
         dt_down: Any = None if down_b is None else _reduce(dy, down_b)
         up = _widened(x, w_up, b_up, t_up, up_b)
         needs_dz = need_x or need_w_up or need_b_up or need_dropped or need_up_a or need_up_b
-        h: Any = x.new_empty(shape) if need_w_down or need_down_a or not needs_dz else None
-        dz: Any = x.new_empty(shape) if needs_dz else None
-        sums: Any = x.new_empty(tile_grid(*shape)[0], shape[1], dtype=torch.float32) if need_b_up else None
-        hidden = Hidden(h, dz, sums, squared)
+        needs_h = need_w_down or need_down_a or not needs_dz
+        hidden = core.new_hidden(up, squared, activation=needs_h, grad=needs_dz, sums=need_b_up)
+        h: Any = hidden.activation
+        dz: Any = hidden.grad
+        sums: Any = hidden.grad_sums
         if down_a is None or dz is None:
-            down_and_unpack(hidden, tiles, up, dy, aligned(w_down))
+            core.down_and_unpack(hidden, tiles, up, dy, aligned(w_down))
         else:
             _expand(dt_down, down_a.T, dz, add=False)
             if bits.numel():
-                _drop(dz, bits)
-            tile_backend(dz.addmm_(dy, w_down)).unpack_and_differentiate(hidden, tiles)
-            recompute_misses(hidden, tiles, up)
+                kernels_for(x).drop(dz, bits)
+            dz.addmm_(dy, w_down)
+            core.unpack(hidden, tiles, up)
 
         dw_down = dy.T @ h if need_w_down else None
         if need_down_a and bits.numel():
-            _drop(h, bits)
+            kernels_for(x).drop(h, bits)
         d_down_a = _reduce(h.T, dt_down).T.contiguous() if need_down_a else None
         del hidden, h, up
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import Arena
+from ..storage.arena import Arena
 
 # Each chunk reads and writes the whole fp32 gradient of the head, which its matmul hides at this size.
 HEAD_CHUNK = 8192
@@ -40,3 +40,6 @@ class Options:
     recompute_attention: bool = False
     head_chunk: int = HEAD_CHUNK  # tokens whose logits exist at one time
     fp8: FP8 | None = None
+    # Add to an existing `.grad` inside the kernels, which saves a pass over each gradient. A parameter with a Python
+    # hook is left to autograd all the same. A hook that was set from C++ cannot be seen, and would get no gradient.
+    add_to_grad: bool = False

@@ -6,21 +6,18 @@ ReLU's output is needed. The inputs can be gathered again, and a routing weight'
 activation and its gradient.
 """
 
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.choice import tile_backend
-from ..ops import plain_context
-from ..reference import tiles as reference
+from ..kernels import kernels_for
+from ..ops import define_block, plain_context
 from ..reference.routing import Routing, route
+from ..storage import keeping
 from ..storage.arena import BaseArena
-from ..storage.format import UNIT_BYTES, aligned, tile_count
-from ..storage.keeping import Kept, claim, empty_kept, release, reopen
-from .dispatch import define_block
+from ..storage.format import UNIT_BYTES, Tiles, aligned, tile_count
 from .ffn import DTYPES, autocast, check_block, is_squared
 
 
@@ -77,14 +74,6 @@ def _check(x: Tensor, w_up: Tensor, w_down: Tensor, experts: Tensor, weights: Te
         raise ValueError(f"grouped matmuls need widths that are multiples of {UNIT_BYTES // x.itemsize}, not {sizes}")
 
 
-def _backend(x: Tensor) -> ModuleType:
-    if not x.is_cuda:
-        return reference
-    from ..kernels.portable import routed
-
-    return routed
-
-
 def _up(x: Tensor, w_up: Tensor, routing: Routing) -> Tensor:
     """z for each row. The matmul leaves those without an expert unwritten, which would fill the arena with noise."""
     z = F.grouped_mm(x.index_select(0, routing.tokens), aligned(w_up).mT, offs=routing.ends)
@@ -92,7 +81,8 @@ def _up(x: Tensor, w_up: Tensor, routing: Routing) -> Tensor:
 
 
 def _down(h: Tensor, w_down: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-    return _backend(h).combine(F.grouped_mm(h, aligned(w_down).mT, offs=routing.ends), routing, weights.contiguous())
+    outputs = F.grouped_mm(h, aligned(w_down).mT, offs=routing.ends)
+    return kernels_for(h).combine(outputs, routing, weights.contiguous())
 
 
 @torch.library.custom_op("bitsparse::routed_inference", mutates_args=())
@@ -121,17 +111,24 @@ def _forward(
     """The output, then the fields of `Routing` and of `Kept`."""
     with plain_context(x):
         routing = route(experts, len(w_up))
-        h = _up(x, w_up, routing)
-        tiles, tag = claim(handle, tile_count(*h.shape), x[:1].expand(len(h), -1), sign_packing)
-        tile_backend(h).activate_and_pack(h, tiles, squared)
-        return _down(h, w_down, weights, routing), *routing, *release(tiles, tag, exact=handle is None)
+        z = _up(x, w_up, routing)
+
+        def activate_into(tiles: Tiles | None) -> Tensor:
+            assert tiles is not None
+            kernels_for(z).activate_and_pack(z, tiles, squared)
+            return z
+
+        cache = keeping.Cache(keeping.PACKED, sign_packing, handle)
+        like_inputs = x[:1].expand(len(z), -1)  # one row for each choice
+        h, (mask, prefix, values, tag) = cache.keep(activate_into, like_inputs, z.size(1))
+        return _down(h, w_down, weights, routing), *routing, mask, prefix, values, tag
 
 
 def _fake_forward(
     x: Tensor, w_up: Tensor, w_down: Tensor, weights: Tensor, experts: Tensor, handle: Any, *_: bool
 ) -> tuple[Tensor, ...]:
     routing = (x.new_empty(shape, dtype=torch.int32) for shape in (experts.numel(), experts.shape, w_up.shape[0]))
-    kept = empty_kept(tile_count(experts.numel(), w_up.shape[1]), x, exact=handle is None)
+    kept = keeping.fake_kept(handle, tile_count(experts.numel(), w_up.shape[1]), x)
     return x.new_empty(x.shape[0], w_down.shape[1]), *routing, *kept
 
 
@@ -156,20 +153,25 @@ def _gradients(
 ) -> list[Tensor]:
     need_x, need_w_up, need_w_down, need_weights = needs
     with plain_context(x):
-        routing, tiles = Routing(*saved[:3]), reopen(Kept(*saved[3:]), sign_packing)
-        run, tokens, ends, w_up = _backend(x), routing.tokens, routing.ends, aligned(w_up)
-        rows, dy = x.index_select(0, tokens), dy.index_select(0, tokens)
+        kernels = kernels_for(x)
+        routing = Routing(*saved[:3])
+        tiles = keeping.reopen(saved[3:], sign_packing)
+        tokens = routing.tokens
+        ends = routing.ends
+        w_up = aligned(w_up)
+        rows = x.index_select(0, tokens)
+        dy = dy.index_select(0, tokens)
         hidden = x.new_empty(len(rows), w_up.size(1))
-        tile_backend(hidden).unpack(hidden, tiles)
+        kernels.unpack(hidden, tiles)
         if not tiles.complete:
-            run.recompute_routed(hidden, tiles, rows, w_up, ends)
+            kernels.recompute_routed(hidden, tiles, rows, w_up, ends)
         dz = F.grouped_mm(dy, aligned(w_down), offs=ends)
-        d_weights = run.differentiate_routed(hidden, dz, routing, weights.contiguous(), squared)
+        d_weights = kernels.differentiate_routed(hidden, dz, routing, weights.contiguous(), squared)
         dw_down = _weight_gradients(dy, hidden, ends) if need_w_down else None
         del dy, hidden
         dw_up = _weight_gradients(dz, rows, ends) if need_w_up else None
         del rows
-        dx = run.combine(F.grouped_mm(dz, w_up, offs=ends), routing, None) if need_x else None
+        dx = kernels.combine(F.grouped_mm(dz, w_up, offs=ends), routing, None) if need_x else None
         return [grad for grad in (dx, dw_up, dw_down, d_weights if need_weights else None) if grad is not None]
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
+from ..packed import Packed, pack, unpack
 from ..storage.format import BITS_DTYPE
-from ..storage.packed import Packed, pack, unpack
 from .ledger import Call, Record
 
 _SAMPLE = 8192  # values looked at before a whole tensor is packed

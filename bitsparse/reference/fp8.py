@@ -12,13 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..fp8 import E4M3, E5M2, Scaled, matmul, round_to
-from ..kernels.choice import tile_backend
-from ..storage.format import MISS, TILE, Tiles
-from . import hidden as library
-from .hidden import Up
+from ..storage.format import TILE, Tiles
+from .hidden import Up, unsigned_relu
 from .lean import cap, columns_of, sum_squares
-from .tiles import spread_over_values
+from .scaled import E4M3, E5M2, Scaled, matmul, round_to
+from .tiles import pack, unpack, with_misses_from
 
 LARGEST = torch.finfo(E4M3).max
 Layout = Literal["plain", "transposed", "shuffled"]
@@ -80,9 +78,10 @@ def quantize(
 def activate(activation: Activation, tiles: Tiles | None, saturated: Tensor | None) -> Tensor:
     """Packs the result too, if there are `tiles`, and adds the number of its largest values to `saturated`."""
     z = _product(activation.up, activation.scales).half()
-    h = library.activate(torch.where(z <= 0, 0, z.abs()), activation.squared).clamp(max=LARGEST).to(E4M3)
+    r = unsigned_relu(z)
+    h = (r * r if activation.squared else r).clamp(max=LARGEST).to(E4M3)
     if tiles is not None:
-        tile_backend(h).pack(h, tiles)
+        pack(h, tiles)
     if saturated is not None:
         saturated += (h.view(torch.uint8) >= 0x7E).sum()
     return h
@@ -104,10 +103,11 @@ def differentiate(
     """The activation comes from `tiles` where they hold it, and else from h. dz, the result, may be h."""
     if tiles is not None:
         held = torch.empty_like(h)
-        tile_backend(h).unpack(held, tiles)
-        h = torch.where(spread_over_values(tiles.prefix == MISS, h), h.view(torch.uint8), held.view(torch.uint8))
-    h, squared = h.view(E4M3), activation.squared
-    h_shuffled, r = _laid_out(h, "shuffled"), h.float().sqrt() if squared else h.float()
+        unpack(held, tiles)
+        h = with_misses_from(h, held, tiles)
+    squared = activation.squared
+    h_shuffled = _laid_out(h, "shuffled")
+    r = h.float().sqrt() if squared else h.float()
     grad = _product(Up(dy, w_down, None), r.new_full((1,), gradient_unit(squared))) * (2 * r if squared else r != 0)
     products = (grad * (r - activation.up.bias)).sum(1)[None] / span(squared)  # type: ignore[operator]
     return HiddenGradient(dz.copy_(grad), _laid_out(dz, "shuffled"), h_shuffled, grad.sum(0, keepdim=True), products)

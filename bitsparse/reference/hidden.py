@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -53,3 +54,8 @@ class Hidden(NamedTuple):
 
 def activate(r: Tensor, squared: bool) -> Tensor:
     return r * r if squared else r
+
+
+def unsigned_relu(z: Tensor) -> Tensor:
+    """relu(z) with no sign bit left, not even on a zero or a NaN."""
+    return torch.where(z <= 0, 0, z.abs())

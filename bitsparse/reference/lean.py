@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import hidden as library
 from .hidden import Hidden, Up
 
 IGNORED = -100  # a target that F.cross_entropy leaves out
@@ -52,6 +51,20 @@ class Heads(NamedTuple):
     angular_freq: Tensor  # one for each pair of channels
     positions: int  # tokens in a row
     eps: float
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.angular_freq)
+
+
+class HeadResults(NamedTuple):
+    """What one walk through the logits finds. A frozen parameter may have no gradient."""
+
+    target_logits: Tensor  # [tokens], before the cap
+    totals: Tensor  # [tokens]; the denominator of each softmax
+    factors: Tensor  # [tokens]; what each row of the input's gradient has yet to be multiplied by
+    d_weight: Tensor | None
+    d_bias: Tensor | None
 
 
 def fold(layers: Layers, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -132,7 +145,7 @@ def through_norm(
 def rotated_qkv(up: Up, scales: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
     """q and k, normed and rotated, and v: [3, tokens, width]. Also the norm's scale for each head of q and k."""
     z = (up.x @ up.weight.T) * scales[:, None] + (0 if up.bias is None else up.bias)
-    z = z.unflatten(1, (3, -1, 2 * len(heads.angular_freq))).transpose(0, 1)
+    z = z.unflatten(1, (3, -1, heads.width)).transpose(0, 1)
     head_scales = torch.rsqrt(z[:2].square().mean(3) + heads.eps)
     qkv = torch.cat([_turn(z[:2] * head_scales[..., None], heads, 1), z[2:]])
     return qkv.flatten(2).type_as(up.x).contiguous(), head_scales.mT.flatten(0, 1).contiguous()
@@ -142,7 +155,7 @@ def rotate_backward(
     qkv: Tensor, head_scales: Tensor, bias: Tensor, scales: Tensor, heads: Heads, grads: tuple[Tensor, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """u, and in parts db and ⟨u, z − b⟩, from the gradients of q, k and v."""
-    kept, d_kept = (t.float().unflatten(2, (-1, 2 * len(heads.angular_freq))) for t in (qkv, torch.stack(grads)))
+    kept, d_kept = (t.float().unflatten(2, (-1, heads.width)) for t in (qkv, torch.stack(grads)))
     each = head_scales.unflatten(0, (2, -1)).mT[..., None]
     along = (d_kept[:2] * kept[:2]).mean(3, keepdim=True)
     dz = torch.cat([_turn(d_kept[:2] - kept[:2] * along, heads, -1) * each, d_kept[2:]]).transpose(0, 1).flatten(1)
@@ -152,9 +165,10 @@ def rotate_backward(
 
 
 def activate(up: Up, squared: bool, scales: Tensor | None) -> Tensor:
-    """The MLP's activation, dense. Like the library, only Hopper's fused kernels take `scales`."""
+    """The MLP's activation, dense. Only Hopper's fused kernels take `scales`."""
     assert scales is None
-    return library.activate(F.linear(*up).relu_(), squared)
+    r = F.linear(*up).relu_()
+    return r * r if squared else r
 
 
 def differentiate(activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None:

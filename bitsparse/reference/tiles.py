@@ -1,6 +1,6 @@
 """The tile operations in plain PyTorch: the CPU path, and the oracle that the kernels are tested against.
 
-Every back end has the first five functions. Matrices are contiguous and results are written in place.
+Matrices are contiguous and results are written in place.
 """
 
 import threading
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..storage.format import BITS_DTYPE, CURSOR, MISS, MISSED, SIGNED, TILE, UNIT_BYTES, Tiles, tile_grid, units_for
-from .hidden import Hidden, Up, activate
+from .hidden import Hidden, Up, activate, unsigned_relu
 from .routing import Routing
+from .scaled import E4M3, Scaled, matmul, round_to
 
 _counting = threading.Lock()  # for threads that share a store, as the kernels add atomically
 
@@ -89,6 +90,13 @@ def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
         _differentiate(F.linear(*up).relu_(), hidden, tiles.prefix == MISS)
 
 
+def recompute_e4m3(r: Scaled, tiles: Tiles, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> None:
+    """Fill in r = relu(z) for the tiles that missed. `dtype` is the type that z had."""
+    if tiles.store.counters[MISSED]:
+        remade = round_to(unsigned_relu(matmul(x, weight.T, dtype, bias)), r.scale, E4M3)
+        r.data.copy_(with_misses_from(remade, r.data, tiles))
+
+
 def drop(matrix: Tensor, bits: Tensor, keep: Tensor | None = None) -> None:
     """Zero the values whose bit is clear. With `keep`, which has a flag for each value, write the bits first."""
     shifts = _range(8, bits, torch.uint8)
@@ -120,17 +128,24 @@ def recompute_routed(hidden: Tensor, tiles: Tiles, x: Tensor, w_up: Tensor, ends
     """Fill in relu(z) for the tiles that missed."""
     if tiles.store.counters[MISSED]:
         r = F.grouped_mm(x, w_up.mT, offs=ends).relu_()
-        torch.where(spread_over_values(tiles.prefix == MISS, r), r, hidden, out=hidden)
+        torch.where(_spread_over_values(tiles.prefix == MISS, r), r, hidden, out=hidden)
 
 
-def spread_over_values(flags: Tensor, like: Tensor) -> Tensor:
+def with_misses_from(remade: Tensor, held: Tensor, tiles: Tiles) -> Tensor:
+    """The unpacked matrix `held`, with the tiles that missed taken from `remade`."""
+    bits = BITS_DTYPE[held.dtype]
+    missed = _spread_over_values(tiles.prefix == MISS, held)
+    return torch.where(missed, remade.view(bits), held.view(bits)).view(held.dtype)
+
+
+def _spread_over_values(flags: Tensor, like: Tensor) -> Tensor:
     """One flag for each tile, as one for each value of the matrix."""
     grid = flags.view(tile_grid(*like.shape))
     return grid.repeat_interleave(TILE, 1)[:, : like.shape[1]].repeat_interleave(TILE, 0)[: len(like)]
 
 
 def _differentiate(r: Tensor, hidden: Hidden, chosen: Tensor) -> None:
-    inside = spread_over_values(chosen, r)
+    inside = _spread_over_values(chosen, r)
     if hidden.activation is not None:
         torch.where(inside, activate(r, hidden.squared), hidden.activation, out=hidden.activation)
     if hidden.grad is not None:

@@ -1,1 +1,1 @@
-"""Where packed values live: the tile format, packed tensors and arenas."""
+"""Where packed values live: the tile format, arenas, and what a block saves of them."""

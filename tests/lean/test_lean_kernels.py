@@ -2,12 +2,16 @@ import pytest
 import torch
 from checks import INTERPRETING, KERNEL_DEVICE, error, needs_kernels
 
-from bitsparse.kernels import choice as backends
-from bitsparse.kernels import portable as kernels
-from bitsparse.reference import lean as reference
+from bitsparse import reference
+from bitsparse.kernels import choice
 from bitsparse.reference.hidden import Hidden, Up
-from bitsparse.reference.lean import Heads, Layers
+from bitsparse.reference.lean import IGNORED, Heads, Layers
 from bitsparse.storage.format import tile_grid
+
+if INTERPRETING:
+    from bitsparse.kernels import portable as kernels
+else:  # which takes the portable kernels wherever it does not fuse
+    from bitsparse.kernels.hopper import backend as kernels
 
 pytestmark = needs_kernels
 EPS = torch.finfo(torch.float32).eps
@@ -17,7 +21,7 @@ FORMS = [(torch.float32, False)] + ([] if INTERPRETING else [(torch.bfloat16, Fa
 @pytest.fixture(params=FORMS, ids=lambda form: f"{form[0]}{'-fused' * form[1]}")
 def draw(request, monkeypatch):
     dtype, fused = request.param
-    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: fused)
+    monkeypatch.setattr(choice, "_fusing_pays", lambda *sizes: fused)
     torch.manual_seed(0)
     return lambda *shape, dtype=dtype: torch.randn(shape).to(KERNEL_DEVICE, dtype)
 
@@ -101,7 +105,7 @@ def test_head(draw, tokens, vocabulary):
     x, weight, bias = ((2 * t).round() for t in (draw(tokens, 24), draw(vocabulary, 24), draw(vocabulary)))
     assert_same("logits_and_totals", x, weight, bias, 15.0, like=x.float())
     targets, results = torch.randint(vocabulary, (tokens,), device=KERNEL_DEVICE), []
-    targets[3] = reference.IGNORED
+    targets[3] = IGNORED
     for backend in kernels, reference:
         logits, totals = reference.logits_and_totals(x, weight, bias, 15.0)
         results.append((backend.differentiate_logits(logits, targets, totals, 15.0), logits))

@@ -6,22 +6,22 @@ import pytest
 import torch
 import triton
 
-from bitsparse.kernels import choice as backends
+from bitsparse.kernels import choice
 
 
 @pytest.fixture
 def path(monkeypatch):
-    def choose(version, choice="", card=(9, 0)):
+    def choose(version, override="", card=(9, 0)):
         monkeypatch.setattr(triton, "__version__", version)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "this card")
-        monkeypatch.setenv("BITSPARSE_KERNELS", choice)
-        return backends.kernel_path(4096, 768, 3072, torch.bfloat16, "cuda")
+        monkeypatch.setenv("BITSPARSE_KERNELS", override)
+        return choice.kernel_path(4096, 768, 3072, torch.bfloat16, "cuda")
 
-    backends._admits_hopper.cache_clear()
+    choice._admits_hopper.cache_clear()
     with warnings.catch_warnings(action="error"):
         yield choose
-    backends._admits_hopper.cache_clear()
+    choice._admits_hopper.cache_clear()
 
 
 @pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0+git1", "3.9.0"])

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from bitsparse import Arena, ffn
-from bitsparse.kernels import choice as backends
+from bitsparse.kernels import choice
 from bitsparse.storage.format import Store
 
 GPU_PATHS = ["portable-tiles", "hopper-tiles", "hopper-fused"]
@@ -24,11 +24,11 @@ def device(request, monkeypatch):
     torch.manual_seed(0)
     path, device = request.param, "cpu" if request.param == "reference" else "cuda"
     if path == "portable-tiles":
-        monkeypatch.setattr(backends, "_is_tested_hopper", lambda device: False)
-    elif path.startswith("hopper") and not backends._is_tested_hopper(torch.device(device)):
+        monkeypatch.setattr(choice, "is_hopper", lambda device: False)
+    elif path.startswith("hopper") and not choice.is_hopper(torch.device(device)):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: path == "hopper-fused")
-    assert backends.kernel_path(*SIZES, torch.bfloat16, device) == path
+    monkeypatch.setattr(choice, "_fusing_pays", lambda *sizes: path == "hopper-fused")
+    assert choice.kernel_path(*SIZES, torch.bfloat16, device) == path
     return device
 
 

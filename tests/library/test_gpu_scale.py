@@ -8,7 +8,7 @@ from triton import knobs
 
 import bitsparse
 from bitsparse import Arena, ffn
-from bitsparse.kernels import choice as backends
+from bitsparse.kernels import choice
 
 pytestmark = pytest.mark.gpu
 
@@ -17,9 +17,9 @@ pytestmark = pytest.mark.gpu
 def kernels(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "unfused":
-        monkeypatch.setattr(backends, "_fusing_pays", lambda *sizes: False)
+        monkeypatch.setattr(choice, "_fusing_pays", lambda *sizes: False)
     if request.param == "portable":
-        monkeypatch.setattr(backends, "_is_tested_hopper", lambda device: False)
+        monkeypatch.setattr(choice, "is_hopper", lambda device: False)
 
 
 @pytest.fixture

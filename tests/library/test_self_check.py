@@ -13,7 +13,8 @@ import torch
 
 import bitsparse
 from bitsparse import __main__ as self_check
-from bitsparse.reference import tiles as reference
+from bitsparse import reference
+from bitsparse.storage.format import MISS
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,7 +54,7 @@ def test_the_wheel_passes_outside_the_checkout(tmp_path):
         ("unpack_and_differentiate", lambda hidden, *_: hidden.grad[-1].zero_(), "with room, the gradient of x is off"),
         (
             "recompute_and_differentiate",
-            lambda hidden, tiles, _: (tiles.prefix == reference.MISS).any() and hidden.activation.mul_(1.01),
+            lambda hidden, tiles, _: (tiles.prefix == MISS).any() and hidden.activation.mul_(1.01),
             "with misses, the gradient of w_down is off",
         ),
     ],

@@ -4,10 +4,9 @@ import pytest
 import torch
 from checks import INTERPRETING, KERNEL_DEVICE, bits, error, needs_kernels, random_bits
 
-from bitsparse.kernels import choice as backends
+from bitsparse import reference
+from bitsparse.kernels import choice, portable
 from bitsparse.kernels.portable import dropout, routed
-from bitsparse.kernels.portable import tiles as portable
-from bitsparse.reference import tiles as reference
 from bitsparse.reference.hidden import Hidden, Up
 from bitsparse.reference.routing import route
 from bitsparse.storage.format import CURSOR, MISS, MISSED, Store, Tiles, new_index, new_store, tile_count
@@ -21,11 +20,11 @@ def kernels(request):
     torch.manual_seed(0)
     if request.param == "portable":
         return portable
-    if not backends._is_tested_hopper(torch.device("cuda")):
+    if not choice.is_hopper(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU")
-    from bitsparse.kernels.hopper import tiles
+    from bitsparse.kernels.hopper import backend
 
-    return tiles
+    return backend
 
 
 def shape_for(kernels, dtype):

@@ -12,8 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bitsparse
-from bitsparse import ops
-from bitsparse.blocks import lora, routed
 from bitsparse.patching.patch import patches
 from bitsparse.storage import keeping
 
@@ -188,14 +186,13 @@ def recomputed_tiles():
     """Lists, for each fused block that runs backward, the tiles that it has to recompute."""
     counts = []
 
-    def count(tiles):
+    def count(*kept, reopen=keeping.reopen):
+        tiles = reopen(*kept)
         counts.append(int((tiles.prefix == -1).sum()))
         assert not (tiles.complete and counts[-1])
         return tiles
 
-    with contextlib.ExitStack() as stack:
-        for block in ops, lora, routed:
-            stack.enter_context(mock.patch.object(block, "reopen", lambda *kept: count(keeping.reopen(*kept))))
+    with mock.patch.object(keeping, "reopen", count):
         yield counts
 
 

@@ -25,7 +25,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitsparse
-from bitsparse.reference import tiles as reference
+from bitsparse import reference
 from bitsparse.storage.arena import Reading
 
 CPU = torch.device("cpu")

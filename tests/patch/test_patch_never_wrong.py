@@ -3,7 +3,6 @@
 import contextlib
 import io
 import threading
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -250,16 +249,6 @@ def test_forward_mode():
     with forward_ad.dual_level():
         x = forward_ad.make_dual(rows(), rows(seed=1))
         assert torch.equal(*(forward_ad.unpack_dual(model(x)).tangent for model in pair(Block())))
-
-
-def test_a_model_that_the_first_release_pickled():
-    model = torch.load(Path(__file__).with_name("patched_by_0.1.0.pt"), weights_only=False)
-    x = torch.randn(64, model[0][0].in_features)
-    assert fused_calls(model, lambda m: m(x).sum()) == 1
-    assert [row.path for row in bitsparse.report(model).values()] == ["fused", "hooks"]
-    actual = gradients(model, model(x).square().sum())
-    assert bitsparse.unpatch(model) == ["0", "1"] and callable(bitsparse.patch)
-    assert_equal_gradients(actual, gradients(model, model(x).square().sum()))
 
 
 def test_captured_blocks_have_buffers_of_their_own_and_read_nothing():

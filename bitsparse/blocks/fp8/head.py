@@ -9,47 +9,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...fp8 import E4M3, E5M2, Scaled, matmul, scale_for
+from ...kernels import kernels_for
 from ...reference.fp8 import Targets, shuffled, slope
 from ...reference.hidden import Up
-from ...reference.lean import IGNORED, cap, columns_of
+from ...reference.lean import IGNORED, HeadResults, cap, columns_of
+from ...reference.scaled import E4M3, E5M2, Scaled, matmul, scale_for
 from ...storage.format import TILE
-from .steps import largest_norm, steps_for
+from .steps import largest_norm
 
 MAX_SOFTCAP = 15
 
 
-def differentiate(
-    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice]
-) -> tuple[Tensor, ...]:
-    """Each token's logit for its target, its softmax's total and its right factor, and the parameters' gradients.
+def differentiate(up: Up, targets: Tensor, softcap: float, chunks: list[slice], trained: bool) -> HeadResults:
+    """x becomes its own gradient, but for the right factor. Only a `trained` head gets its parameters' gradients.
 
-    x becomes its own gradient, but for that factor. The bias is the weight of one more input that is always 1.
+    The bias is the weight of one more input that is always 1.
     """
-    steps, width, found = steps_for(x), x.size(1), []
+    x, weight, bias = up
+    steps = kernels_for(x).fp8
+    width = x.size(1)
     w8, w8_t = steps.quantize(weight, scale_for(largest_norm(weight), E4M3), E4M3, ("plain", "transposed"))
-    longest, one = largest_norm(x), w8.scale.new_ones(())
-    x_scale, places = scale_for(longest, E4M3), shuffled(len(x[chunks[0]]), x.device)
-    scales, columns = x_scale.expand(len(places)) * w8.scale, columns_of(targets)[:, 0]
-    longest, counted = longest.clamp(min=1), targets != IGNORED
+    longest = largest_norm(x)
+    one = w8.scale.new_ones(())
+    x_scale = scale_for(longest, E4M3)
+    places = shuffled(len(x[chunks[0]]), x.device)
+    scales = x_scale.expand(len(places)) * w8.scale
+    columns = columns_of(targets)[:, 0]
+    longest = longest.clamp(min=1)  # with the bias's input
+    counted = targets != IGNORED
     sums = x.new_zeros(len(weight), width + TILE, dtype=torch.float32)
+    per_chunk = []
     for chunk in chunks:
-        inputs, wanted = F.pad(x[chunk], (0, TILE)), columns[chunk]
+        inputs = F.pad(x[chunk], (0, TILE))
         inputs[:, width].fill_(1)
+        tokens = len(inputs)
+        wanted = columns[chunk]
         (x8,) = steps.quantize(x[chunk], x_scale, E4M3, ("plain",))
-        up = Up(x8.data, w8.data, bias)
-        hits, totals, left, left_t = steps.left_factor(up, scales[: len(inputs)], targets[chunk], softcap)
+        up8 = Up(x8.data, w8.data, bias)
+        target_logits, totals, left, left_t = steps.left_factor(up8, scales[:tokens], targets[chunk], softcap)
         left.view(torch.uint8).scatter_(1, wanted[:, None], 0)  # which also refuses a target outside the vocabulary
-        left_t.view(torch.uint8).view(-1).scatter_(0, places[: len(inputs)].add(wanted, alpha=left_t.size(1)), 0)
+        left_t.view(torch.uint8).view(-1).scatter_(0, places[:tokens].add(wanted, alpha=left_t.size(1)), 0)
         right = counted[chunk] / totals
-        at_target = (cap(hits, softcap).exp() - totals) * slope(hits, softcap)
-        found.append((hits, totals, right))
+        at_target = (cap(target_logits, softcap).exp() - totals) * slope(target_logits, softcap)
+        per_chunk.append((target_logits, totals, right))
 
-        # Totals differ by many powers of ten, so their inverses need the range of e5m2.
-        (folded,) = steps.quantize(inputs, scale_for(right.amax() * longest, E5M2), E5M2, ("shuffled",), right)
-        steps.add_product(sums, left_t, folded)
+        if trained:
+            # Totals differ by many powers of ten, so their inverses need the range of e5m2.
+            (folded,) = steps.quantize(inputs, scale_for(right.amax() * longest, E5M2), E5M2, ("shuffled",), right)
+            steps.add_product(sums, left_t, folded)
         dx = matmul(Scaled(left, one), w8_t.T, x.dtype)
         # The targets' terms cancel the others on average, and so must have the same rounded weights.
         steps.add_targets(x[chunk], dx, w8, sums, Targets(wanted, at_target, right))
         del left, left_t, dx  # before the next chunk's are made
-    return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width]
+    target_logits, totals, right = map(torch.cat, zip(*per_chunk, strict=True))
+    if not trained:
+        return HeadResults(target_logits, totals, right, None, None)
+    return HeadResults(target_logits, totals, right, sums[:, :width], sums[:, width])

@@ -1,12 +1,9 @@
-"""What the two FP8 stand-ins share: the choice of their steps, and their bounds."""
-
-from types import ModuleType
+"""What the two FP8 stand-ins share: what they ask of a model and of a device, and their bounds."""
 
 import torch
 from torch import Tensor
 
-from ...kernels.choice import kernel_path
-from ...reference import fp8 as reference
+from ...kernels import choice
 from ...storage.format import TILE
 
 
@@ -15,15 +12,8 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 
 
 def has_kernels(device: torch.device) -> bool:
-    return kernel_path(TILE, TILE, TILE, torch.bfloat16, device).startswith("hopper")
-
-
-def steps_for(x: Tensor) -> ModuleType:
-    if not has_kernels(x.device):
-        return reference
-    from ...kernels.hopper import fp8 as kernels
-
-    return kernels
+    """Elsewhere the same arithmetic runs in plain PyTorch."""
+    return choice.is_hopper(device)
 
 
 def largest_norm(matrix: Tensor, dim: int = 1) -> Tensor:

@@ -9,17 +9,15 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...fp8 import E4M3, E5M2, Scaled
 from ...reference.fp8 import Activation, HiddenGradient, Layout, Targets, gradient_unit, span
 from ...reference.hidden import Up
+from ...reference.scaled import E4M3, E5M2, Scaled
 from ...storage.format import MISSED, Tiles, tile_grid
 from ..common import MISS
 from ..matmul import Epilogue, Marked, matmul, ptx, tiles
 from ..matmul.tiles import Tile
 from ..portable.norm import load_wide
-from . import head as hopper_head
-from . import lean as hopper
-from . import warp
+from . import head, lean, warp
 
 _HALF = gl.constexpr(gl.float16)
 _COLUMNS = tl.constexpr(64)
@@ -136,7 +134,7 @@ def recompute_misses(activation: Activation, packed: Tiles) -> Tensor:
 
 
 def add_to_stream(h: Tensor, weight: Tensor, scales: Tensor, bias: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
-    return hopper.add_to_stream(h, weight, bias, stream, scales)
+    return lean.add_to_stream(h, weight, bias, stream, scales)
 
 
 # ------------------------------------------------------------------------------------------------------ its gradient
@@ -238,7 +236,7 @@ def differentiate(
 def through_norm(
     dz: Tensor, weight: Tensor, scales: Tensor, x: Tensor, along: Tensor, d_stream: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return hopper.through_norm(dz, weight, x, along, d_stream, scales)
+    return lean.through_norm(dz, weight, x, along, d_stream, scales)
 
 
 # ---------------------------------------------------------------------------------------------------------- the head
@@ -256,8 +254,8 @@ def _accumulate(tile: Tile, operands: _Sum) -> None:
 
 def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     left, hits = up.x.new_empty(len(up.x), len(up.weight), dtype=E5M2), torch.empty_like(scales)
-    outputs = hopper_head.Outputs(left, _transposed(left, E5M2), hits)
-    return hits, hopper_head.multiply(up, softcap, outputs, targets, scales), left, outputs.transposed  # type: ignore[return-value]
+    outputs = head.Outputs(left, _transposed(left, E5M2), hits)
+    return hits, head.multiply(up, softcap, outputs, targets, scales), left, outputs.transposed  # type: ignore[return-value]
 
 
 def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:

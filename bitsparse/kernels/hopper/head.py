@@ -19,15 +19,15 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...reference import lean as reference
 from ...reference.hidden import Up
+from ...reference.lean import IGNORED, HeadResults, columns_of
 from ...storage.format import aligned
 from ..matmul import Epilogue, matmul, ptx, tiles
 from ..matmul.tiles import Tile
 from ..portable.head import add_product, capped_exp
 from ..portable.norm import load_wide
 
-_IGNORED = tl.constexpr(reference.IGNORED)
+_IGNORED = tl.constexpr(IGNORED)
 _EXTRA_INPUTS = 8  # two for the bias, and zeros that keep rows a multiple of 16 bytes
 _SUMMED_TOKENS = tl.constexpr(32)
 
@@ -148,23 +148,25 @@ def factorize(
     totals = multiply(Up(x, weight, bias), softcap, Outputs(left, hits=hits), targets)
     sizes = width, inputs, triton.next_power_of_2(inputs)
     right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *sizes, softcap)
-    left.scatter_(1, reference.columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
+    left.scatter_(1, columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
     return hits, totals, left, right, folded
 
 
-def differentiate(
-    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float, chunks: list[slice]
-) -> tuple[Tensor, ...]:
-    """Each token's logit for its target, its softmax's total and its right factor, and the parameters' gradients.
-
-    x becomes its own gradient, but for that factor.
-    """
-    width, found = x.size(1), []
-    sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32)
+def differentiate_head(up: Up, targets: Tensor, softcap: float, chunks: list[slice], trained: bool) -> HeadResults:
+    """x becomes its own gradient, but for the right factor. Only a `trained` head gets its parameters' gradients."""
+    x, weight, bias = up
+    assert bias is not None
+    width = x.size(1)
+    sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32) if trained else None
+    per_chunk = []
     for chunk in chunks:
-        hit, total, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
-        found.append((hit, total, right))
+        target_logits, totals, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
+        per_chunk.append((target_logits, totals, right))
         torch.mm(left, weight, out=x[chunk])
-        add_product(sums, left.T, folded, fresh=chunk.start == 0)
+        if sums is not None:
+            add_product(sums, left.T, folded, fresh=chunk.start == 0)
         del left  # before the next chunk's is made
-    return *map(torch.cat, zip(*found, strict=True)), sums[:, :width], sums[:, width] + sums[:, width + 1]
+    target_logits, totals, right = map(torch.cat, zip(*per_chunk, strict=True))
+    if sums is None:
+        return HeadResults(target_logits, totals, right, None, None)
+    return HeadResults(target_logits, totals, right, sums[:, :width], sums[:, width] + sums[:, width + 1])

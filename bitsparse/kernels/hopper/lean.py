@@ -158,11 +158,16 @@ def _rotate(tile: Tile, operands: _Rotation) -> None:
             tiles.store_quad(out, high, ptx.narrow_quad(turned_b, DTYPE), q)
 
 
-def rotated_qkv(up: Up, scales: Tensor, heads: Heads, qkv: Tensor, head_scales: Tensor) -> None:
+def rotated_qkv(up: Up, scales: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+    tokens = len(up.x)
+    width = len(up.weight) // 3
+    qkv = up.x.new_empty(3, tokens, width)
+    head_scales = scales.new_empty(2 * (width // heads.width), tokens)
     angles = qkv.new_empty((heads.positions + 23) & -4, 128, dtype=torch.float16)
     angles_kernel[(len(angles) // 4,)](heads.angular_freq, angles, heads.positions)
     epilogue = Epilogue(_rotate, _Rotation(angles, qkv, head_scales, heads.positions, heads.eps))
     matmul(up.x, up.weight, epilogue, b_by_rows=True, row_scales=scales, bias=up.bias)
+    return qkv, head_scales
 
 
 # ------------------------------------------------------------------------------------------------- the dense activation

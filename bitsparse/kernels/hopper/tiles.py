@@ -9,10 +9,7 @@ from ...storage.format import Tiles, tile_count
 from ..common import CURSOR, MISS, SIGNED, as_unsigned
 from ..matmul import ptx
 from ..matmul.tiles import STAGE_BYTES, Tile, load, locate
-from ..portable.tiles import recompute_and_differentiate
 from . import warp
-
-__all__ = ["activate_and_pack", "pack", "recompute_and_differentiate", "unpack", "unpack_and_differentiate"]
 
 _STAGES = gl.constexpr(4)  # in a program's shared memory, so six programs share a processor
 

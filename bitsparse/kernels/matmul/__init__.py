@@ -16,7 +16,7 @@ to lane. `tiles` says which values a lane holds, and `ptx` has the instructions.
 Triton's that synchronises warps.
 
 This assumes that the compiler leaves scalar code per-thread and, before Triton 3.9, where it places shared memory.
-`bitsparse.backends` therefore picks it only on the Triton versions that it was tested with.
+`kernels.choice` therefore picks it only on the Triton versions that it was tested with.
 """
 
 from . import ptx, tiles

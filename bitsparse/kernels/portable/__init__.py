@@ -1,30 +1,19 @@
-"""The functions of `reference` in Triton. On Hopper most are epilogues of a matmul, and elsewhere a pass after it.
+"""The back end of any GPU: the steps of `reference` in plain Triton, each a pass before or after cuBLAS.
 
 All compute in fp32. As the compiler's kernels do, they leave out a rounding whose result would not be stored, such as
 that of the gains. Launch settings are fixed, from measurements on an H100.
 """
 
+# ruff: noqa: F401  (these are the members of `interface.Kernels`)
+
+from ...reference import fused
+from . import fp8
+from .dropout import drop
 from .head import add_product, differentiate_logits, logits_and_totals
 from .mlp import activate, differentiate
 from .norm import add_to_stream, along, normalize, normalize_backward, row_scales, sum_squares, through_norm
+from .recompute_fp8 import recompute_e4m3
 from .rotary import rotate_backward, rotated_qkv
+from .routed import combine, differentiate_routed, recompute_routed
+from .tiles import activate_and_pack, pack, recompute_and_differentiate, unpack, unpack_and_differentiate
 from .weights import fold, unfold
-
-__all__ = [
-    "activate",
-    "add_product",
-    "add_to_stream",
-    "along",
-    "differentiate",
-    "differentiate_logits",
-    "fold",
-    "logits_and_totals",
-    "normalize",
-    "normalize_backward",
-    "rotate_backward",
-    "rotated_qkv",
-    "row_scales",
-    "sum_squares",
-    "through_norm",
-    "unfold",
-]

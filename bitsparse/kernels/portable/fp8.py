@@ -1,48 +1,39 @@
-"""Recomputes the tiles of an FP8 block that missed, rounding at the same points as its forward pass."""
+"""The lean FP8 steps off Hopper. They are those of `reference`, but pack and unpack in kernels, which never wait."""
+
+# ruff: noqa: F401  (these are the members of `interface.FP8Kernels`)
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from ...reference import fp8 as reference_fp8
+from ...reference.fp8 import (
+    Activation,
+    HiddenGradient,
+    add_product,
+    add_targets,
+    add_to_stream,
+    left_factor,
+    quantize,
+    recompute_misses,
+    through_norm,
+)
+from ...reference.tiles import with_misses_from
 from ...storage.format import Tiles
-from ..common import TRITON_DTYPE, processors
-from .recompute import block_count, block_relu, find_block, missed_values
+from .tiles import pack, unpack
 
 
-@triton.jit(do_not_specialize=["rows"])
-def recompute_kernel(
-    r: tl.tensor,
-    prefix: tl.tensor,
-    counters: tl.tensor,
-    up: tl.tuple,
-    scales: tl.tuple,
-    rows: tl.int64,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> None:
-    for block in range(tl.program_id(0).to(tl.int64), block_count(counters, rows, COLUMNS), tl.num_programs(0)):
-        top, left, missed = find_block(block, prefix, rows, COLUMNS)
-        if missed[0] | missed[1] | missed[2] | missed[3]:
-            relu = block_relu(up, tl.load(scales[0]), top, left, rows, COLUMNS, WIDTH, "ieee").to(DTYPE)
-            at, chosen = missed_values(top, left, missed, rows, COLUMNS)
-            tl.store(r + at, tl.div_rn(relu.to(tl.float32), tl.load(scales[1])), mask=chosen)  # the cast saturates
+def activate(activation: Activation, tiles: Tiles | None, saturated: Tensor | None) -> Tensor:
+    h = reference_fp8.activate(activation, None, saturated)
+    if tiles is not None:
+        pack(h, tiles)
+    return h
 
 
-def recompute(
-    r: Tensor, tiles: Tiles, x: Tensor, weight: Tensor, bias: Tensor | None, scales: tuple, dtype: torch.dtype
-) -> None:
-    """`scales` are those of x @ weight.T and of r. `dtype` is the type that z had."""
-    recompute_kernel[(2 * processors(r.device),)](
-        r,
-        tiles.prefix,
-        tiles.store.counters,
-        (x, weight, None if bias is None else bias.contiguous()),
-        scales,
-        *r.shape,
-        WIDTH=x.shape[1],
-        DTYPE=TRITON_DTYPE[dtype],
-        num_warps=8,
-        num_stages=3,
-    )
+def differentiate(
+    dy: Tensor, w_down: Tensor, activation: Activation, h: Tensor, tiles: Tiles | None, dz: Tensor
+) -> HiddenGradient:
+    if tiles is not None:
+        held = torch.empty_like(h)
+        unpack(held, tiles)
+        h = with_misses_from(h, held, tiles)
+    return reference_fp8.differentiate(dy, w_down, activation, h, None, dz)

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..choice import fused_backend
 from .norm import load_wide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -61,10 +60,6 @@ def logit_gradient_kernel(
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
-    if fused_backend(x, weight):
-        from ..hopper import head as hopper_head
-
-        return hopper_head.logits_and_totals(x, weight, bias, softcap)
     logits, totals = F.linear(x, weight, bias), x.new_empty(len(x), dtype=torch.float32)
     totals_kernel[(len(x),)](logits, totals, len(weight), softcap)
     return logits, totals

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...reference.hidden import Hidden, Up
 from ...storage.format import tile_grid
-from ..choice import fused_backend
 from .norm import load_wide
 
 
@@ -44,20 +43,13 @@ def differentiate_kernel(
 
 
 def activate(up: Up, squared: bool, scales: Tensor | None) -> Tensor:
-    if fused_backend(up.x, up.weight):
-        from ..hopper import lean as hopper
-
-        return hopper.activate(up, squared, scales)
+    assert scales is None
     z = F.linear(*up)
     activate_kernel[_grid(z)](z, *z.shape, squared)
     return z
 
 
 def differentiate(activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None:
-    if fused_backend(dy, w_down):
-        from ..hopper import lean as hopper
-
-        return hopper.differentiate(activation, hidden, dy, w_down)
     torch.mm(dy, w_down, out=hidden.grad)
     differentiate_kernel[_grid(activation)](
         activation, hidden.grad, hidden.grad_sums, *activation.shape, hidden.squared

@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from ...reference.lean import Scales
-from ..choice import fused_backend
 
 _ROWS = tl.constexpr(2)
 _BACKWARD_STEPS = tl.constexpr(32)
@@ -162,10 +161,6 @@ def row_scales(squares: Tensor, width: int, eps: float) -> Scales:
 
 
 def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
-    if fused_backend(x, weight):
-        from ..hopper import lean as hopper
-
-        return hopper.add_to_stream(x, weight, bias, stream)
     total = F.linear(x, weight, bias)
     return total, sum_squares(total, stream)
 
@@ -180,10 +175,6 @@ def along(products: Tensor, scales: Tensor, width: int) -> Tensor:
 def through_norm(
     u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    if fused_backend(u, weight):
-        from ..hopper import lean as hopper
-
-        return hopper.through_norm(u, weight, x, along(products, scales, x.size(1)), d_stream)
     # A pass that has whole rows finds the inner product for itself.
     return normalize_backward(x, None, eps, u @ weight, d_stream, scaled=True)[:2]
 

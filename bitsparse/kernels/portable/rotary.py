@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...reference.hidden import Up
 from ...reference.lean import Heads
-from ..choice import fused_backend
 from .norm import load_wide
 
 _POSITIONS = tl.constexpr(16)
@@ -116,12 +115,7 @@ def rotated_qkv(up: Up, scales: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
     qkv = up.x.new_empty(3, len(up.x), len(up.weight) // 3)
     grid, sizes = _launch(qkv, heads)
     head_scales = scales.new_empty(2 * sizes["HEADS"], len(up.x))
-    if sizes["HALF"] == 64 and fused_backend(up.x, up.weight):
-        from ..hopper import lean as hopper
-
-        hopper.rotated_qkv(up, scales, heads, qkv, head_scales)
-    else:
-        rotate_kernel[grid](up.x @ up.weight.T, scales, up.bias, heads.angular_freq, qkv, head_scales, **sizes)
+    rotate_kernel[grid](up.x @ up.weight.T, scales, up.bias, heads.angular_freq, qkv, head_scales, **sizes)
     return qkv, head_scales
 
 

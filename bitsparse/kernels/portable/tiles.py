@@ -264,7 +264,6 @@ def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
 
 
 def recompute_and_differentiate(hidden: Hidden, tiles: Tiles, up: Up) -> None:
-    """The Hopper tile kernels use this too, at least once in every pass."""
     tf32 = up.x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     recompute_kernel[(2 * processors(up.x.device),)](
         *hidden.tensors,

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.choice import tile_backend
-from . import format
-from .format import BITS_DTYPE, CURSOR, SIGNED, TILE, UNIT_BYTES, Store, Tiles
+from .kernels import kernels_for
+from .storage import format
+from .storage.format import BITS_DTYPE, CURSOR, SIGNED, TILE, UNIT_BYTES, Store, Tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ def pack(x: Tensor, sign_packing: bool = False) -> Packed:
     tiles = Tiles(*format.new_index(count, x), format.roomy_store(count, x.dtype, x.device), sign_packing)
     if count:
         with torch.cuda.device_of(matrix):
-            tile_backend(matrix).pack(matrix, tiles)
+            kernels_for(matrix).pack(matrix, tiles)
     counters = tiles.store.counters.tolist()
     if counters[SIGNED]:
         raise ValueError("sign packing needs every sign bit clear, but x holds a negative value, -0.0 or a signed NaN")
@@ -58,5 +58,5 @@ def unpack(packed: Packed) -> Tensor:
     if numel:
         store = Store(packed.values, packed.mask.new_empty(0, dtype=torch.int64))  # unpacking counts nothing
         with torch.cuda.device_of(matrix):
-            tile_backend(matrix).unpack(matrix, Tiles(packed.mask, packed.prefix, store, packed.sign_packing))
+            kernels_for(matrix).unpack(matrix, Tiles(packed.mask, packed.prefix, store, packed.sign_packing))
     return matrix.view(-1)[:numel].view(packed.shape)

@@ -1,0 +1,93 @@
+"""The back end of a Hopper GPU. A step takes the portable kernel where its shapes do not suit the Hopper one."""
+
+# ruff: noqa: F401  (these are the members of `interface.Kernels`)
+
+from torch import Tensor
+
+from ...reference.hidden import Hidden, Up
+from ...reference.lean import Heads
+from ...storage.format import Tiles
+from .. import portable
+from ..choice import fuses, suits_hopper_tiles
+from ..interface import FusedKernels
+from ..portable import (
+    add_product,
+    along,
+    combine,
+    differentiate_logits,
+    differentiate_routed,
+    drop,
+    fold,
+    normalize,
+    normalize_backward,
+    recompute_and_differentiate,
+    recompute_e4m3,
+    recompute_routed,
+    rotate_backward,
+    row_scales,
+    sum_squares,
+    unfold,
+)
+from . import fp8, head, lean
+from . import fused as epilogues
+from . import tiles as warp_tiles
+
+_FUSED_HEAD_WIDTH = 128  # the rotary's epilogue takes a head as two tiles
+
+
+def fused(x: Tensor, weight: Tensor) -> FusedKernels | None:
+    return epilogues if fuses(x, weight) else None
+
+
+def pack(matrix: Tensor, tiles: Tiles) -> None:
+    step = warp_tiles.pack if suits_hopper_tiles(matrix) else portable.pack
+    step(matrix, tiles)
+
+
+def unpack(matrix: Tensor, tiles: Tiles) -> None:
+    step = warp_tiles.unpack if suits_hopper_tiles(matrix) else portable.unpack
+    step(matrix, tiles)
+
+
+def activate_and_pack(z: Tensor, tiles: Tiles, squared: bool) -> None:
+    step = warp_tiles.activate_and_pack if suits_hopper_tiles(z) else portable.activate_and_pack
+    step(z, tiles, squared)
+
+
+def unpack_and_differentiate(hidden: Hidden, tiles: Tiles) -> None:
+    step = warp_tiles.unpack_and_differentiate if suits_hopper_tiles(hidden.like) else portable.unpack_and_differentiate
+    step(hidden, tiles)
+
+
+def activate(up: Up, squared: bool, scales: Tensor | None) -> Tensor:
+    step = lean.activate if fuses(up.x, up.weight) else portable.activate
+    return step(up, squared, scales)
+
+
+def differentiate(activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None:
+    step = lean.differentiate if fuses(dy, w_down) else portable.differentiate
+    step(activation, hidden, dy, w_down)
+
+
+def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+    step = lean.add_to_stream if fuses(x, weight) else portable.add_to_stream
+    return step(x, weight, bias, stream)
+
+
+def through_norm(
+    u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if fuses(u, weight):
+        return lean.through_norm(u, weight, x, along(products, scales, x.size(1)), d_stream)
+    return portable.through_norm(u, weight, x, scales, eps, products, d_stream)
+
+
+def rotated_qkv(up: Up, scales: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+    suits = heads.width == _FUSED_HEAD_WIDTH and fuses(up.x, up.weight)
+    step = lean.rotated_qkv if suits else portable.rotated_qkv
+    return step(up, scales, heads)
+
+
+def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
+    step = head.logits_and_totals if fuses(x, weight) else portable.logits_and_totals
+    return step(x, weight, bias, softcap)
