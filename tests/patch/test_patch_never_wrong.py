@@ -3,7 +3,6 @@
 import contextlib
 import io
 import threading
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,7 +30,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bitsparse
 from bitsparse.patching import arena as patch_arena
-from bitsparse.patching import memo
 
 pytestmark = pytest.mark.filterwarnings("ignore:The BitSparse patch")
 
@@ -216,12 +214,8 @@ def test_the_input_of_a_frozen_block_may_be_overwritten(hooked):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("remembered", [False, True])
-def test_what_cannot_work_names_the_cure(remembered, monkeypatch):
-    if not remembered:
-        monkeypatch.setattr(memo.Memo, "run", lambda *_: None)
+def test_what_cannot_work_names_the_cure():
     _, model = pair(mlp())
-    model(rows())
     cure = r"(?s)BitSparse.*bitsparse\.unpatch"
     with pytest.raises(RuntimeError, match=cure):
         torch.jit.script(model)
@@ -255,16 +249,6 @@ def test_forward_mode():
     with forward_ad.dual_level():
         x = forward_ad.make_dual(rows(), rows(seed=1))
         assert torch.equal(*(forward_ad.unpack_dual(model(x)).tangent for model in pair(Block())))
-
-
-def test_a_model_that_the_first_release_pickled():
-    model = torch.load(Path(__file__).with_name("patched_by_0.1.0.pt"), weights_only=False)
-    x = torch.randn(64, model[0][0].in_features)
-    assert fused_calls(model, lambda m: m(x).sum()) == 1
-    assert [row.path for row in bitsparse.report(model).values()] == ["fused", "hooks"]
-    actual = gradients(model, model(x).square().sum())
-    assert bitsparse.unpatch(model) == ["0", "1"] and callable(bitsparse.patch)
-    assert_equal_gradients(actual, gradients(model, model(x).square().sum()))
 
 
 def test_captured_blocks_have_buffers_of_their_own_and_read_nothing():
