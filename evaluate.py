@@ -64,7 +64,9 @@ def passes(blocks: Iterable[np.ndarray], seq_len: int, most: int) -> Iterator[to
 
 def score(model: GPT, name: str, rows: Iterable[torch.Tensor], vocabulary: Vocabulary | None) -> Score:
     """From the model's logits, so that nothing else in an edited training loss is counted."""
-    device, nats, counts = model.proj.weight.device, 0.0, np.zeros(2**16, np.int64)
+    device = next(model.parameters()).device
+    nats = 0.0
+    counts = np.zeros(2**16, np.int64)
     with train_gpt.inference(model), tqdm(desc=name, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
         for inputs, targets in rows:
             stream, targets = model.trunk(inputs.to(device)).flatten(0, 1), targets.flatten()

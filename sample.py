@@ -22,9 +22,16 @@ def load_model(source: str) -> tuple[GPT, Settings]:
     """A trained model in eval mode, as plain code and on a GPU if there is one, with the settings of its run."""
     weights, trained_with = checkpoints.read_weights(source, train_gpt.__file__)
     chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
-    chosen |= checkpoints.model_sizes(weights)
+    if not chosen.keys() >= set(checkpoints.SIZES):
+        checkpoints.require_embedding(weights, source)
+        chosen = checkpoints.guess_sizes(weights) | chosen
     chosen |= WITHOUT_LEAN | {"ffn_cache": "dense", "compile": False}
-    settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
+    try:
+        settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
+    except Refusal as error:
+        cause = str(error).partition(";")[0]  # its cure is a flag of the trainer's
+        cure = "use the train_gpt.py that saved it" if trained_with else "give a checkpoint, which holds its settings"
+        raise Refusal(f"the sizes or settings of {source} do not fit train_gpt.py: {cause}; {cure}") from None
     model = GPT(settings, arena=None)
     checkpoints.load_weights(model, weights, source)
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), settings
@@ -34,7 +41,7 @@ def load_model(source: str) -> tuple[GPT, Settings]:
 def generate(model: GPT, ids: list[int], context: int, real_ids: int, options: argparse.Namespace) -> Iterator[int]:
     generator = torch.Generator().manual_seed(options.seed)
     for _ in range(options.tokens):
-        window = torch.tensor([ids[-context:]], device=model.proj.weight.device)
+        window = torch.tensor([ids[-context:]], device=next(model.parameters()).device)
         logits = model.logits(model.trunk(window)[0, -1])[:real_ids].cpu().double()
         if not logits.isfinite().all():
             raise Refusal("the model's output is not finite; use an earlier checkpoint")

@@ -460,7 +460,7 @@ def train(settings: Settings, device: torch.device) -> int:
             log.validation(at.step, loss, seconds, nonzero_shares(model, val))
 
     with runlog.RunLog(asdict(settings), at, source) as log:
-        log.say("\n".join([*provenance.describe(asdict(settings), device), *notes]))
+        log.say("\n".join([*provenance.describe(asdict(settings), device), *notes, *state.notes]))
         with state.leaving_no_trace():
             fitted, kept_bytes, lines = warm_up(model, optimizers, settings, val)
         log.say("\n".join([*lines, *model.runner.news()]))
@@ -471,10 +471,12 @@ def train(settings: Settings, device: torch.device) -> int:
             for batch, (inputs, targets) in zip(plan, loaded, strict=True):
                 clock.start()
                 with state.seeded():  # by step and rank, for dropout and the like
-                    loss = batch_gradients(model, inputs, targets, fitted.microbatch_seqs, stop)
+                    loss = batch_gradients(
+                        model, inputs, targets, fitted.microbatch_seqs, stop if state.may_drop_a_step else int
+                    )
                 grad_norm = optimizing.gradient_norm(model)
                 total, stopped, usage = measures.of_step(loss, model, kept_bytes, stop)  # the step's one wait
-                if stopped:
+                if stopped and state.may_drop_a_step:
                     save()
                     break
                 require_finite(total, "the training loss", at.step + 1)
@@ -483,8 +485,10 @@ def train(settings: Settings, device: torch.device) -> int:
                 at.step, at.data = at.step + 1, batch.position_after(tokens)
                 usage |= {"lr": optimizers[0].param_groups[0]["lr"], "grad_norm": grad_norm.item() / tokens}
                 log.training(at.step, total / tokens, seconds, usage, at_peak, model.runner.news())
-                if settings.saves_at(at.step):
+                if stopped or settings.saves_at(at.step):
                     save()
+                if stopped:
+                    break
                 if settings.validates_at(at.step):
                     validate()
             if stopped := int(ranks.gather([stop()], device).max()):  # it may have cut the last validation short

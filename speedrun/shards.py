@@ -1,9 +1,11 @@
 """Token shards: 256 little-endian int32 (magic, version, token count, zeros), then the tokens as uint16."""
 
 import glob
+import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +17,20 @@ MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
 LLAMA_MAGIC, GPT2_IDS = 20240801, 50257
 TOKEN = np.dtype("<u2")
 BLOCK_TOKENS = 1 << 20
+SAMPLES, SAMPLE_TOKENS = 16, 4096  # checkpoints hold fingerprints, so these must never change
 
 
 @dataclass(frozen=True)
 class Shard:
     path: Path
     tokens: int
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of stretches spread from its start to its end, which are all of a small shard. It is read once."""
+        count = min(SAMPLE_TOKENS, self.tokens)
+        starts = (index * (self.tokens - count) // (SAMPLES - 1) for index in range(SAMPLES))
+        return hashlib.sha256(b"".join(self.read(start, count).tobytes() for start in starts)).hexdigest()[:32]
 
     def read(self, start: int, count: int) -> np.ndarray:
         found = np.fromfile(self.path, TOKEN, count, offset=HEADER_BYTES + start * TOKEN.itemsize)

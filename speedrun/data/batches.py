@@ -23,8 +23,14 @@ class Batch(NamedTuple):
     offset: int
 
     def position_after(self, batch_tokens: int) -> dict[str, str | int]:
-        """What a checkpoint stores. It has no folder in it, so the data may move."""
-        return {"shard": self.shard.path.name, "shard_tokens": self.shard.tokens, "offset": self.offset + batch_tokens}
+        """What a checkpoint stores. The folder's name only tells equal shards apart, so the data may move."""
+        return {
+            "shard": self.shard.path.name,
+            "shard_tokens": self.shard.tokens,
+            "shard_fingerprint": self.shard.fingerprint,
+            "shard_folder": _folder_of(self.shard),
+            "offset": self.offset + batch_tokens,
+        }
 
 
 Stretch = tuple[Shard, range]  # the offsets of consecutive batches
@@ -89,13 +95,33 @@ def plan_batches(
 
 
 def _index_of(position: dict, shards: list[Shard], train_files: str) -> int:
-    for index, shard in enumerate(shards):
-        if (shard.path.name, shard.tokens) == (position["shard"], position["shard_tokens"]):
-            return index
-    raise Refusal(
-        f"the checkpoint stopped in {position['shard']} of {position['shard_tokens']:,} tokens, which is not among "
-        f"train_files {train_files}; restore that shard, or start a new run from these weights with --init_from"
-    )
+    """Of the shard that a checkpoint stopped in. Those of format 1 know only its name and length."""
+    name, tokens = position["shard"], position["shard_tokens"]
+    stopped = f"the checkpoint stopped in {name} of {tokens:,} tokens"
+    start_anew = "or start a new run from these weights with --init_from"
+    namesakes = [index for index, shard in enumerate(shards) if (shard.path.name, shard.tokens) == (name, tokens)]
+    if not namesakes:
+        raise Refusal(f"{stopped}, which is not among train_files {train_files}; restore that shard, {start_anew}")
+    found = namesakes
+    if "shard_fingerprint" in position:
+        found = [index for index in namesakes if shards[index].fingerprint == position["shard_fingerprint"]]
+    if not found:
+        raise Refusal(
+            f"{stopped}, but {shards[namesakes[0]].path} holds other tokens; restore that shard, {start_anew}"
+        )
+    if len(found) > 1:  # copies of one data set, perhaps to train on it twice
+        in_folder = [index for index in found if _folder_of(shards[index]) == position.get("shard_folder")]
+        found = in_folder or found
+    if len(found) > 1:
+        raise Refusal(
+            f"{stopped}, which may be {shards[found[0]].path} or {shards[found[1]].path}; "
+            f"give train_files that match only the right one until the run has saved again, {start_anew}"
+        )
+    return found[0]
+
+
+def _folder_of(shard: Shard) -> str:
+    return shard.path.absolute().parent.name
 
 
 def check_ids(plan: Plan, vocab_size: int) -> None:

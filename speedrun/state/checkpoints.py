@@ -16,7 +16,9 @@ from speedrun import ranks, snapshot
 from speedrun.errors import Refusal
 from speedrun.paths import user_path
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
+SIZES = ("vocab_size", "num_layers", "model_dim")
 Checkpoint = dict[str, Any]
 
 
@@ -89,8 +91,10 @@ def load(path: Path) -> dict[str, Any]:
         siblings = listed(path.parent).values()
         cure = f"give {path.parent} for its newest whole one" if path in siblings and len(siblings) > 1 else None
         raise Damaged(f"{path} is damaged, or is not a checkpoint or a state dict; {cure or 'use another file'}")
-    if content.get("format", FORMAT) != FORMAT:
-        raise Refusal(f"{path} has format {content['format']}, and this version reads {FORMAT}; update the trainer")
+    if content.get("format", FORMAT) not in READABLE_FORMATS:
+        raise Refusal(
+            f"{path} has format {content['format']}, and this version reads up to {FORMAT}; update the trainer"
+        )
     return content
 
 
@@ -124,17 +128,23 @@ def read_weights(source: str | Path, script: str | None = None) -> tuple[dict[st
             print(
                 f"warning: {path} was trained by other code, which its log.txt holds: {files} changed", file=sys.stderr
             )
+    if {"format", "settings", "model"} <= content.keys():  # the trainer's own, whatever an edit has called its parts
+        return content["model"], content["settings"]
     weights = content["model"] if isinstance(content.get("model"), dict) else content
     # torch.compile and DistributedDataParallel add these to the names of what they wrap.
     weights = {re.sub(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.", "", str(k)): v for k, v in weights.items()}
-    if "embed.weight" not in weights:
-        raise Refusal(f"{path} holds no embed.weight, so it is not this trainer's model; use another file")
-    weights = {name: value for name, value in weights.items() if not name.endswith("angular_freq")}
     return weights, content.get("settings", {})
 
 
-def model_sizes(weights: dict[str, Tensor]) -> dict[str, int]:
-    """The settings that a state dict was made with."""
+def require_embedding(weights: dict[str, Tensor], source: str | Path) -> None:
+    if "embed.weight" not in weights:
+        raise Refusal(f"{source} holds no embed.weight, so it is not this trainer's model; use another file")
+
+
+def guess_sizes(weights: dict[str, Tensor]) -> dict[str, int]:
+    """The settings with which the unedited recipe makes such a state dict. Only for weights that come without any."""
+    if "embed.weight" not in weights:
+        return {}
     vocab_size, model_dim = weights["embed.weight"].shape
     layers = {name.split(".")[1] for name in weights if name.startswith("blocks.")}
     return {"vocab_size": vocab_size, "num_layers": len(layers), "model_dim": model_dim}
@@ -147,6 +157,9 @@ def require_same(saved: dict[str, Any], settings: object, source: str | Path) ->
 
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str | Path) -> None:
+    """Modded-NanoGPT saves the rotary frequencies, which this model works out, unless an edit has made it save them."""
+    wanted = model.state_dict().keys()
+    weights = {name: value for name, value in weights.items() if name in wanted or not name.endswith("angular_freq")}
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -155,6 +168,13 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str | Pat
 
 def initialize(model: nn.Module, source: str | Path, settings: object) -> None:
     """Gives a new model of these settings the weights in a state dict, a checkpoint or a run's folder."""
-    weights, _ = read_weights(source)
-    require_same(model_sizes(weights), settings, source)
+    weights, trained_with = read_weights(source)
+    if "embed.weight" in model.state_dict():
+        require_embedding(weights, source)
+    if trained_with:
+        require_same({name: trained_with[name] for name in SIZES if name in trained_with}, settings, source)
+    else:  # a size is guessed only where the same guess is right about this model
+        guessed, of_model = guess_sizes(weights), guess_sizes(model.state_dict())
+        trusted = [name for name in guessed if of_model.get(name) == getattr(settings, name)]
+        require_same({name: guessed[name] for name in trusted}, settings, source)
     load_weights(model, weights, source)

@@ -127,6 +127,9 @@ class State:
         self._at, self._settings, self._model = at, settings, model
         self._device = next(model.parameters()).device
         self._optimizers = OptimizerState(model, optimizers)
+        self._optimizers.check()
+        self.notes: list[str] = []
+        self.may_drop_a_step = not self._optimizers.is_fed_by_passes()
         stored = model.state_dict().keys()
         self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
         self._before_passes: tuple[int, dict[str, Tensor]] = (at.step, {})
@@ -138,7 +141,7 @@ class State:
             )
         if saved:
             checkpoints.load_weights(model, saved["model"], settings.out_dir)
-            self._optimizers.load(saved)
+            self.notes = self._optimizers.load(saved)
             saved.clear()  # a mapped file keeps its disk space even after it is pruned
         for parameter in model.parameters():
             weights = parameter.detach().contiguous()
@@ -160,7 +163,7 @@ class State:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """For passes that are not training: whatever they do to the model's buffers is undone."""
-        with self.seeded():
+        with self._optimizers.preserved(), self.seeded():
             yield
         self._undo_passes()
 

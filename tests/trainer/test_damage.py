@@ -69,7 +69,7 @@ def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
         flipped[bit // 8] ^= 1 << bit % 8
         path.write_bytes(flipped)
         try:
-            torch.testing.assert_close(checkpoints.load(path), content | {"format": 1}, rtol=0, atol=0)
+            torch.testing.assert_close(checkpoints.load(path), content | {"format": checkpoints.FORMAT}, rtol=0, atol=0)
         except checkpoints.Damaged:
             found += 1
     assert 0 < found < 600

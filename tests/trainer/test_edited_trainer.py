@@ -237,7 +237,7 @@ def test_state_that_cannot_be_resumed_is_refused(one_rank, two_ranks, tmp_path):
         train(recipe, cut(two_ranks("odd"), 2, "odd_on_one_rank"))
     with pytest.raises(Refusal, match="was trained by Odd and is now given to Muon"):
         train(toy.train_gpt, cut(settings, 2, "other_optimizers"))
-    with pytest.raises(Refusal, match="the state of Odd cannot be saved"):
+    with pytest.raises(Refusal, match=r"cannot save the run's state: Odd.state\[embed.weight\]\['kind'\]"):
         train(edited(tmp_path, ODD_OPTIMIZER.replace('"odd"', "len")), toy.tiny_run(tmp_path, steps=1))
 
 

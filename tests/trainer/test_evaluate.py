@@ -119,3 +119,53 @@ def test_a_run_with_switches_that_need_lean_loads(tmp_path):
     toy.train_here(settings)
     model, _ = sample.load_model(settings["out_dir"])
     assert torch.equal(model.proj.weight.cpu(), toy.final_weights(settings)["proj.weight"])
+
+
+class Looped(train_gpt.GPT):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        del self.blocks[1:]
+
+    def trunk(self, tokens):
+        return self.blocks[0](super().trunk(tokens))
+
+
+class NarrowEmbedding(train_gpt.GPT):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.embed = torch.nn.Embedding(256, 32).bfloat16()
+        self.norm1 = train_gpt.Linear(32, 128)
+
+
+class OtherNames(train_gpt.GPT):
+    """It has no embed.weight, a padded head, and rotary frequencies that it saves."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.embed = torch.nn.Sequential(self.embed)
+        self.proj = train_gpt.Linear(128, 320, zero=True)
+        rotary = self.blocks[0].attn.rotary
+        rotary.register_buffer("angular_freq", rotary.angular_freq)
+
+
+@pytest.mark.parametrize("edited", [Looped, NarrowEmbedding, OtherNames])
+def test_an_edited_model_loads_what_it_saved(tmp_path, monkeypatch, figures, edited):
+    for module in (train_gpt, sample):
+        monkeypatch.setattr(module, "GPT", edited)
+    settings = toy.tiny_run(tmp_path, steps=1, vocab_size=256, num_layers=2, val_tokens=16)
+    toy.train_here(settings)
+    (row,) = figures(settings["out_dir"])
+    assert row["loss"] == pytest.approx(toy.losses(settings, "val_loss")[-1], abs=2e-3)
+    sample.main([settings["out_dir"], "--tokens", "1"])
+
+    weights = toy.final_weights(settings)
+    torch.save(weights, tmp_path / "bare.pt")
+    for source in (settings["out_dir"], str(tmp_path / "bare.pt")):
+        model = train_gpt.build_model(train_gpt.Settings(**settings, init_from=source), toy.CPU)
+        torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_state_dict_whose_sizes_cannot_be_guessed_is_refused_without_the_trainers_flags(tmp_path):
+    torch.save({"embed.weight": torch.ones(256, 32), "blocks.0.gains": torch.ones(1)}, tmp_path / "narrow.pt")
+    with pytest.raises(SystemExit, match="model_dim 32 is not a multiple of the head size, 128; give a checkpoint"):
+        evaluate.main([str(tmp_path / "narrow.pt")])

@@ -281,10 +281,10 @@ def test_init_from_takes_a_state_dict_a_checkpoint_or_a_run(unbroken, tmp_path, 
         model = train_gpt.build_model(train_gpt.Settings(**unbroken, init_from=str(source)), toy.CPU)
         torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
-    torch.save({"format": 2}, tmp_path / "future.pt")
+    torch.save({"format": 99}, tmp_path / "future.pt")
     torch.save({"other": torch.ones(1)}, tmp_path / "other.pt")
     torch.save({name: value for name, value in weights.items() if name != "proj.bias"}, tmp_path / "part.pt")
-    cases = {"future.pt": "format 2", "other.pt": "no embed.weight", "part.pt": "proj.bias", "val_0.bin": "damaged"}
+    cases = {"future.pt": "format 99", "other.pt": "no embed.weight", "part.pt": "proj.bias", "val_0.bin": "damaged"}
     for name, words in (cases | {"absent.pt": "does not exist", ".": "holds no checkpoint"}).items():
         assert words in refusal(*toy.flags(toy.tiny_run(tmp_path, init_from=tmp_path / name)))
     assert "pass --num_layers 1" in refusal(
