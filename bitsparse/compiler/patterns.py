@@ -1,0 +1,251 @@
+"""Recognises the pieces that have kernels, in the terms of the canonical form.
+
+Each recogniser starts from a piece's result and reads down to its inputs. Where the code differs from the kernel it
+raises `Mismatch`, which is what `report` shows.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ..blocks.head import MAX_SOFTCAP
+from .terms import Layout, Term, Terms
+
+MAX_WIDTH = 8192  # a norm's kernel holds whole rows
+
+Found = TypeVar("Found")
+
+
+class Mismatch(Exception):
+    def __init__(self, term: Term, expected: str, found: str = "") -> None:
+        if term.kind == "changed":
+            found = f"{term.origin.operation}, which may change a tensor in place,"
+        super().__init__(f"{found or term.origin.operation} stands where the kernel has {expected}")
+        self.term = term
+
+
+class Norm(NamedTuple):
+    x: Term
+    gains: Term | None
+    width: int
+    eps: float
+
+
+class Linear(NamedTuple):
+    product: Term
+    x: Term
+    weight: Term
+    bias: Term | None
+    fan_in: int
+    fan_out: int
+
+
+class MLP(NamedTuple):
+    up: Linear
+    down: Linear
+    squared: bool
+
+
+class Rotated(NamedTuple):
+    """A linear layer whose heads are normed and then turned by their position."""
+
+    layer: Linear
+    head_eps: float
+    angular_freq: Term
+    seq_len: int
+
+
+class Loss(NamedTuple):
+    layer: Linear
+    targets: Term
+    softcap: float
+    is_mean: bool
+    ignore_index: int
+
+
+class Embedding(NamedTuple):
+    table: Term
+    tokens: Term
+    norm: Norm
+
+
+Product = tuple[float, Counter[Term]]  # a number, and each factor's exponent
+
+
+@dataclass
+class Recogniser:
+    """Reads one piece. It looks past roundings to bf16, and lists them: only a piece that runs in bf16 may have any."""
+
+    terms: Terms
+    roundings: list[Term] = field(default_factory=list)
+
+    def exact(self, term: Term) -> Term:
+        if term.kind != "round":
+            return term
+        self.roundings.append(term)
+        return term.operands[0]
+
+    def expect(self, term: Term, kind: str, expected: str) -> Term:
+        term = self.exact(term)
+        if term.kind != kind:
+            raise Mismatch(term, expected)
+        return term
+
+    def either_way(self, term: Term, read: Callable[[Term, Term], Found]) -> Found:
+        """For the operands of a sum or a product. Of two mismatches, it raises the one from deeper down."""
+        first, second = term.operands
+        try:
+            return read(first, second)
+        except Mismatch as one:
+            try:
+                return read(second, first)
+            except Mismatch as other:
+                raise (other if one.term is self.exact(first) else one) from None
+
+    def row(self, term: Term, width: int, expected: str) -> Term:
+        """The vector that the term repeats for each token."""
+        vector = self.terms.source(self.exact(term), Layout.of([term.numel // width, width], [0, 1]))
+        if vector is None or vector.numel != width:
+            raise Mismatch(term, expected)
+        return self.exact(vector)
+
+    def norm(self, term: Term) -> Norm:
+        def with_gains(normed: Term, gains: Term) -> Norm:
+            x, width, eps = self.expect(normed, "norm", "an RMS norm").operands
+            return Norm(x, self.row(gains, width, "a gain for each channel"), width, eps)
+
+        term = self.exact(term)
+        if term.kind == "mul":
+            norm = self.either_way(term, with_gains)
+        else:
+            x, width, eps = self.expect(term, "norm", "an RMS norm").operands
+            norm = Norm(x, None, width, eps)
+        if norm.width > MAX_WIDTH:
+            raise Mismatch(term, f"at most {MAX_WIDTH}", found=f"a norm of {norm.width} channels")
+        return norm
+
+    def norm_before(self, layer: Linear) -> Norm:
+        norm = self.norm(layer.x)
+        if norm.width != layer.fan_in:
+            raise Mismatch(layer.x, f"one of {layer.fan_in}", found=f"a norm of {norm.width} channels")
+        return norm
+
+    def linear(self, term: Term) -> Linear:
+        def layer(product: Term, bias: Term | None = None) -> Linear:
+            product = self.expect(product, "linear", "a linear layer")
+            x, weight, fan_in, fan_out = product.operands
+            bias = bias and self.row(bias, fan_out, "a bias")
+            return Linear(product, x, self.exact(weight), bias, fan_in, fan_out)
+
+        term = self.exact(term)
+        return self.either_way(term, layer) if term.kind == "add" else layer(term)
+
+    def added(self, term: Term, read: Callable[[Term], Found]) -> tuple[Found, Term]:
+        """A branch, and the residual stream that it is added to."""
+        total = self.expect(term, "add", "the addition to the residual stream")
+        return self.either_way(total, lambda stream, branch: (read(branch), stream))
+
+    def mlp(self, term: Term) -> MLP:
+        down = self.linear(term)
+        hidden = self.exact(down.x)
+        squared = hidden.kind == "power" and hidden.operands[1] == 2
+        relu = self.expect(hidden.operands[0] if squared else hidden, "relu", "ReLU or its square")
+        up = self.linear(relu.operands[0])
+        if up.fan_out != down.fan_in:
+            raise Mismatch(relu, "one hidden width", found="a reshape")
+        return MLP(up, down, squared)
+
+    def product(self, term: Term) -> Product:
+        term = self.exact(term)
+        if term.kind == "scale":
+            number, factors = self.product(term.operands[0])
+            return number * term.operands[1], factors
+        if term.kind == "mul":
+            (number, factors), (other_number, others) = map(self.product, term.operands)
+            return number * other_number, factors + others
+        if term.kind == "power" and term.operands[1] == 2:
+            number, factors = self.product(term.operands[0])
+            return number**2, factors + factors
+        return 1, Counter([term])
+
+    def rotated(self, term: Term) -> Rotated:
+        """cat(a cos + b sin, b cos - a sin), where a and b are the halves of each normed head."""
+        joined = self.expect(term, "cat", "the two halves of a rotary embedding")
+        *halves, width = joined.operands
+        sums = [self.expect(half, "add", "a rotation") for half in halves]
+        products = [[self.product(summand) for summand in total.operands] for total in sums]
+        factors = [factor for _, factors in products[0] for factor in factors]
+        sources = [factor.operands[0] if factor.kind == "view" else factor for factor in factors]
+        cos = next((source for source in sources if source.kind == "cos"), None)
+        if cos is None:
+            raise Mismatch(sums[0], "the cosine and the sine of position times frequency", found="another rotation")
+        normed = next((source for source in sources if source.kind not in ("cos", "sin")), cos)
+        x, norm_width, eps = self.expect(normed, "norm", "an RMS norm of each head, without gains").operands
+        layer = self.linear(x)
+        half = width // 2
+        if norm_width != width or layer.fan_out % width or half.bit_count() != 1:
+            raise Mismatch(normed, "normed heads whose size is a power of 2", found=f"a head size of {width}")
+        angular_freq, seq_len = self._angles(cos.operands[0], half)
+
+        sizes = [x.numel // (seq_len * layer.fan_out), seq_len, layer.fan_out // width, half]
+        by_position = Layout.of(sizes, [0, half, 0, 1])
+        sin = self.terms.view(self.terms.make("sin", cos.operands[0]), by_position)
+        cos = self.terms.view(cos, by_position)
+        a, b = (self.terms.view(normed, Layout.of([x.numel // width, half], [width, 1], at)) for at in (0, half))
+        wanted = [[(1, Counter([a, cos])), (1, Counter([b, sin]))], [(1, Counter([b, cos])), (-1, Counter([a, sin]))]]
+        for total, found, expected in zip(sums, products, wanted, strict=True):
+            if found not in (expected, expected[::-1]):
+                raise Mismatch(total, "a·cos + b·sin and b·cos - a·sin", found="another rotation")
+        return Rotated(layer, eps, angular_freq, seq_len)
+
+    def _angles(self, angles: Term, count: int) -> tuple[Term, int]:
+        """The frequencies, and the number of positions. Here a rounding would matter."""
+        seq_len = angles.numel // count
+        if angles.kind == "mul" and angles.dtype == torch.float32:
+            for first, second in angles.operands, angles.operands[::-1]:
+                positions = self.terms.source(first, Layout.of([seq_len, count], [1, 0]))
+                frequencies = self.terms.source(second, Layout.of([seq_len, count], [0, 1]))
+                if positions and positions.kind == "arange" and positions.dtype != torch.bfloat16 and frequencies:
+                    return frequencies, seq_len
+        raise Mismatch(angles, "positions from 0 times frequencies, in fp32", found="another angle")
+
+    def loss(self, term: Term) -> Loss:
+        logits, targets, width, reduction, ignore_index = self.expect(term, "cross_entropy", "cross-entropy").operands
+        if reduction not in ("sum", "mean"):
+            found = "cross-entropy with " + ("no reduction" if reduction == "none" else reduction)
+            raise Mismatch(term, "a plain sum or mean", found)
+        z, softcap = self._capped(logits)
+        layer = self.linear(z)
+        if layer.fan_out != width or targets.dtype != torch.int64 or targets.numel * width != z.numel:
+            raise Mismatch(term, "one int64 class for each token", found="another kind of target")
+        return Loss(layer, targets, softcap, reduction == "mean", ignore_index)
+
+    def _capped(self, logits: Term) -> tuple[Term, float]:
+        """number · z / sqrt(inner · z² + constant), which has to be cap · z / sqrt(z² + cap²)."""
+        number, factors = self.product(logits)
+        roots = [factor for factor in factors if factor.kind == "power" and factor.operands[1] == -0.5]
+        expected = "the soft cap c·z / sqrt(z² + c²)"
+        if factors.total() != 2 or len(roots) != 1 or roots[0] is self.exact(logits):
+            differing = next(iter(factors))
+            raise Mismatch(differing, expected, found="no cap" if differing.kind in ("linear", "add") else "")
+        z = next(factor for factor in factors if factor is not roots[0])
+        squares, constant = self.expect(roots[0].operands[0], "shift", expected).operands
+        inner, squared = self.product(squares)
+        is_cap = squared == Counter({z: 2}) and min(inner, constant, number) > 0 and math.isclose(number**2, constant)
+        if not is_cap:
+            raise Mismatch(roots[0], expected, found="another function")
+        softcap = math.sqrt(constant / inner)
+        if softcap > MAX_SOFTCAP:
+            raise Mismatch(roots[0], f"one of at most {MAX_SOFTCAP}", found=f"a cap of {softcap:g}")
+        return z, softcap
+
+    def embedding(self, term: Term) -> Embedding:
+        norm = self.norm(term)
+        table, tokens, width = self.expect(norm.x, "embedding", "an embedding").operands
+        if width != norm.width:
+            raise Mismatch(term, f"one of {width}", found=f"a norm of {norm.width} channels")
+        return Embedding(table, tokens, norm)

@@ -1,0 +1,165 @@
+"""Puts one call in the place of a recognised piece, if the graph around the piece allows that."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from .canonical import Form
+from .compat import example
+from .operations import storages_of
+from .patterns import Mismatch
+from .terms import Term
+
+
+class Operand(NamedTuple):
+    """A node of the graph, and what a stand-in wants it reshaped and cast to."""
+
+    node: fx.Node
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Editor:
+    def __init__(self, graph: fx.Graph, form: Form) -> None:
+        self._graph = graph
+        self._form = form
+        self._erased: set[fx.Node] = set()
+        self.replaced: set[Term] = set()  # the matmuls that stand-ins have taken over
+
+    def holders(self, term: Term) -> list[fx.Node]:
+        return [node for node in self._form.holders.get(term, ()) if node not in self._erased]
+
+    def results(self) -> list[tuple[Term, fx.Node]]:
+        """Each term with the first node that holds it in its own type, from the end of the graph."""
+        pairs = [(term, node) for node in reversed(self._graph.nodes) if (term := self._form.term_of.get(node))]
+        return [(term, node) for term, node in pairs if node is self.result(term)]
+
+    def result(self, term: Term) -> fx.Node | None:
+        return next((node for node in self.holders(term) if example(node).dtype == term.dtype), None)
+
+    def activation(self, term: Term, dtype: torch.dtype, width: int, leading: Sequence[int] | None = None) -> Operand:
+        """By default it keeps the leading dimensions that it has in the user's code."""
+        if term.dtype not in (dtype, torch.bfloat16):
+            raise Mismatch(term, f"one in {_spelled(dtype)}", found=f"a tensor in {_spelled(term.dtype)}")
+        nodes = self._sources(term)
+        node = next((node for node in nodes if example(node).shape[1:][-1:] == (width,)), nodes[0])
+        if leading is None:
+            shape = example(node).shape
+            leading = shape[:-1] if shape[1:][-1:] == (width,) else [term.numel // width]
+        return Operand(node, (*leading, width), dtype)
+
+    def parameter(self, term: Term, *shape: int) -> Operand:
+        node = self._sources(term)[0]
+        if not example(node).is_contiguous() or term.dtype not in (torch.bfloat16, torch.float32):
+            raise Mismatch(term, "a contiguous one in bf16 or fp32", found="a parameter of another layout or type")
+        return Operand(node, shape, term.dtype)
+
+    def indices(self, term: Term) -> Operand:
+        node = self._sources(term)[0]
+        return Operand(node, tuple(example(node).shape), term.dtype)
+
+    def _sources(self, term: Term) -> list[fx.Node]:
+        nodes = self.holders(term)
+        if not nodes and term.kind == "round":  # Autocast rounds inside a node.
+            return self._sources(term.operands[0])
+        if not nodes or term.kind == "changed":
+            raise Mismatch(term, "a tensor of its own", found="a transposed or broadcast tensor")
+        return nodes
+
+    def replace(
+        self,
+        outputs: Sequence[fx.Node],
+        matmuls: Sequence[Term],
+        operands: dict[str, Any],
+        make_call: Callable[[dict[str, Any]], fx.Node],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> fx.Node:
+        """The call's results, which have these shapes, take the outputs' place. Nodes that other code uses stay."""
+        inputs = {operand.node for operand in operands.values() if isinstance(operand, Operand)}
+        place = self._place(outputs, inputs)
+        for matmul in matmuls:
+            if matmul in self.replaced or self._is_used_elsewhere(matmul.origin.node, set(outputs), inputs):
+                raise Mismatch(matmul, "one that it alone reads", found="a matmul whose result other code uses")
+        self.replaced.update(matmuls)
+
+        with self._graph.inserting_before(place):
+            prepared: dict[Operand, fx.Node] = {}
+            for operand in operands.values():
+                if isinstance(operand, Operand) and operand not in prepared:
+                    prepared[operand] = self._converted(*operand)
+            call = make_call({name: prepared.get(value, value) for name, value in operands.items()})
+            for index, (output, shape) in enumerate(zip(outputs, shapes, strict=True)):
+                result = self._graph.call_function(operator.getitem, (call, index))
+                result.meta["example_value"] = _converted_example(example(output), shape, example(output).dtype)
+                self._hand_over(output, self._converted(result, tuple(example(output).shape), example(output).dtype))
+        self._erase_unused(outputs)
+        return call
+
+    def _place(self, outputs: Sequence[fx.Node], inputs: set[fx.Node]) -> fx.Node:
+        """The node before which the call goes: the first output, unless an input comes later."""
+        place = max(min(outputs), max(inputs).next)
+        returned = set(storages_of([example(node) for node in self._graph.output_node().all_input_nodes]))
+        for output in outputs:
+            term = self._form.term_of[output]
+            tensor = example(output)
+            if any(example(node).device != tensor.device for node in inputs):
+                raise Mismatch(term, "tensors on one device", found="a tensor on another device")
+            if not tensor.is_contiguous():
+                raise Mismatch(term, "a contiguous one", found="a result of another layout")
+            if any(user < place for user in output.users) or place in self._form.operations.other_grad_mode:
+                raise Mismatch(term, "all inputs before any result", found="an early use of a result")
+            if len(outputs) > 1 and tensor.untyped_storage() in returned:  # The call's results share one buffer.
+                raise Mismatch(term, "one that stays inside", found="a tensor that the model returns or keeps")
+        return place
+
+    def _is_used_elsewhere(self, start: fx.Node, outputs: set[fx.Node], inputs: set[fx.Node]) -> bool:
+        """Whether the node would still have to run once the outputs are replaced."""
+        waiting = [start]
+        seen = set(outputs)
+        while waiting:
+            node = waiting.pop()
+            if node in seen:
+                continue
+            if node in inputs or node not in self._form.operations.runs:
+                return True
+            seen.add(node)
+            waiting.extend(node.users)
+        return False
+
+    def _converted(self, node: fx.Node, shape: tuple[int, ...], dtype: torch.dtype) -> fx.Node:
+        tensor = example(node)
+        if tensor.shape != shape:
+            node = self._graph.call_method("reshape", (node, shape))
+            node.meta["example_value"] = _converted_example(tensor, shape, tensor.dtype)
+        if tensor.dtype != dtype:
+            node = self._graph.call_method("to", (node, dtype))
+            node.meta["example_value"] = _converted_example(tensor, shape, dtype)
+        return node
+
+    def _hand_over(self, output: fx.Node, result: fx.Node) -> None:
+        output.replace_all_uses_with(result)
+        result.meta = dict(output.meta)
+        term = self._form.term_of[result] = self._form.term_of[output]
+        holders = self._form.holders[term]
+        holders[holders.index(output)] = result
+
+    def _erase_unused(self, nodes: Sequence[fx.Node]) -> None:
+        """These nodes, and the pure ones that only they used."""
+        waiting = list(nodes)
+        while waiting:
+            node = waiting.pop()
+            if node not in self._erased and not node.users and node in self._form.operations.runs:
+                waiting.extend(node.all_input_nodes)
+                self._erased.add(node)
+                self._graph.erase_node(node)
+
+
+def _converted_example(fake: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return fake.reshape(shape).to(dtype)
+
+
+def _spelled(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

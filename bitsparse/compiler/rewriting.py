@@ -1,0 +1,359 @@
+"""Rewrites a traced graph: a stand-in goes wherever the graph computes just what that stand-in does."""
+
+import itertools
+import operator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..blocks import attention, embedding, head, mlp
+from ..blocks.options import Options
+from ..reference.lean import IGNORED
+from .canonical import Form
+from .compat import example
+from .patterns import MAX_WIDTH, MLP, Linear, Mismatch, Norm, Recogniser, Rotated
+from .placing import Editor, Operand
+from .terms import Term
+
+# Makes the call for an MLP alone, from `mlp.packed`'s arguments by name.
+CacheMLP = Callable[[dict[str, Any]], fx.Node]
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+class Miss(NamedTuple):
+    """A place where a piece, or a part of it, runs as written."""
+
+    piece: str
+    reason: str  # with the user's file and line
+
+
+@dataclass
+class Pieces:
+    """What became of a graph, or of all the graphs of a pass."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    misses: list[Miss] = field(default_factory=list)
+    hidden_values: int = 0  # in the MLPs that keep their activation in the cache
+    hidden_bytes: int = 0
+
+    def add(self, other: "Pieces") -> None:
+        self.counts.update(other.counts)
+        self.misses += other.misses
+        self.hidden_values += other.hidden_values
+        self.hidden_bytes += other.hidden_bytes
+
+
+def stand_in(graph: fx.Graph, form: Form, options: fx.Node) -> Pieces:
+    """With lean. The larger pieces come first, since an MLP ends in a projection and an addition."""
+    rewriter = _Rewriter(graph, form, options)
+    if not form.operations.unknown_switch:
+        rewriter.at_each_result("head", rewriter.head)
+        rewriter.at_each_result("MLP", rewriter.added_mlp)
+        rewriter.at_each_result("MLP", rewriter.mlp)
+        rewriter.all_qkv()
+        rewriter.at_each_result("projection", rewriter.projection)
+        rewriter.at_each_result("embedding", rewriter.embedding)
+        _link_residual_stream(graph)
+    return rewriter.finish(["embedding", "qkv", "MLP", "head"])
+
+
+def cache_mlps(graph: fx.Graph, form: Form, options: fx.Node, cache_mlp: CacheMLP) -> Pieces:
+    """Without lean, only what the MLPs keep changes."""
+    rewriter = _Rewriter(graph, form, options)
+    if not form.operations.unknown_switch:
+        rewriter.at_each_result("MLP", lambda term, node: rewriter.mlp_alone(term, node, cache_mlp))
+    return rewriter.finish(["MLP"])
+
+
+def location(node: fx.Node) -> str:
+    """The innermost line of the user's code that made this node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    own = [(file, line) for file, line in frames if not any(map(Path(file).is_relative_to, libraries))]
+    return ":".join(own[-1]) if own else "the model's inputs"
+
+
+def _looks_like(term: Term) -> str | None:
+    """The piece that a user would take this term to be a part of."""
+    if term.kind == "linear":
+        x, _, fan_in, fan_out = term.operands
+        return "MLP" if fan_out < fan_in <= 8 * fan_out or x.kind == "relu" else None
+    return {"cross_entropy": "head", "attention": "qkv", "embedding": "embedding"}.get(term.kind)
+
+
+def _loss(
+    options: Options, targets: Tensor, is_mean: bool, ignore_index: int, dtype: torch.dtype, **arguments: Any
+) -> tuple[Tensor]:
+    if ignore_index != IGNORED:
+        targets = targets.masked_fill(targets == ignore_index, IGNORED)
+    (total,) = head.loss(options, targets=targets, **arguments)
+    if is_mean:
+        total = total / (targets != IGNORED).sum()
+    return (total.to(dtype),)
+
+
+class _Rewriter:
+    """A method for a piece takes the term and the node of its result, and replaces the piece or raises Mismatch."""
+
+    def __init__(self, graph: fx.Graph, form: Form, options: fx.Node) -> None:
+        self._graph = graph
+        self._form = form
+        self._options = options
+        self._editor = Editor(graph, form)
+        self._pieces = Pieces()
+        self._done: set[Term] = set()  # those that `_looks_like` goes by, in the pieces that were replaced
+        self._reasons: dict[tuple[str, Term], Mismatch] = {}  # why each term is not the result of each piece
+
+    def at_each_result(self, piece: str, replace: Callable[[Term, fx.Node], None]) -> None:
+        for term, node in self._editor.results():
+            if node is self._editor.result(term) and node in self._form.operations.runs:
+                try:
+                    replace(term, node)
+                except Mismatch as mismatch:
+                    self._reasons[piece, term] = mismatch
+
+    def head(self, term: Term, node: fx.Node) -> None:
+        reader = self._reader()
+        loss = reader.loss(term)
+        operands = self._normed_input(reader, loss.layer, loss.layer.product.dtype)
+        operands |= self._layer(loss.layer, "weight", "bias")
+        operands |= {"targets": self._editor.indices(loss.targets), "softcap": loss.softcap, "dtype": term.dtype}
+        operands |= {"is_mean": loss.is_mean, "ignore_index": loss.ignore_index}
+        self._require_type(reader, loss.layer.product.dtype)
+        self._replace("head", _loss, [node], [loss.layer], operands, ())
+        self._done.add(term)
+
+    def added_mlp(self, term: Term, node: fx.Node) -> None:
+        reader = self._reader()
+        found, stream = reader.added(term, reader.mlp)
+        self._mlp(reader, found, term, node, stream)
+
+    def mlp(self, term: Term, node: fx.Node) -> None:
+        reader = self._reader()
+        self._mlp(reader, reader.mlp(term), term, node, None)
+
+    def _mlp(self, reader: Recogniser, found: MLP, term: Term, node: fx.Node, stream: Term | None) -> None:
+        self._require_type(reader, term.dtype, found.up.product, found.down.product)
+        lacks: Mismatch | None = None
+        try:
+            norm_reader = self._reader()
+            operands = self._normed_input(norm_reader, found.up, term.dtype)
+            self._require_type(norm_reader, term.dtype)
+        except Mismatch as mismatch:
+            lacks = mismatch
+            operands = {"x": self._editor.activation(found.up.x, term.dtype, found.up.fan_in)}
+        leading = operands["x"].shape[:-1]
+        if stream is not None:
+            operands["stream"] = self._stream(stream, term.dtype, found.down, leading)
+        elif lacks is None:
+            user = next(iter(node.users), node)
+            following = self._form.term_of.get(user, term)
+            lacks = Mismatch(following, "the addition to a residual stream of the same type")
+        name = "MLP" if lacks is None else "part of an MLP"
+        operands |= self._mlp_operands(found)
+        self._replace(name, mlp.mlp, [node], [found.up, found.down], operands, (*leading, found.down.fan_out))
+        self._note_mlp(found)
+        if lacks:
+            self._miss(name, lacks)
+
+    def mlp_alone(self, term: Term, node: fx.Node, cache_mlp: CacheMLP) -> None:
+        reader = self._reader()
+        found = reader.mlp(term)
+        self._require_type(reader, term.dtype, found.up.product, found.down.product)
+        x = self._editor.activation(found.up.x, term.dtype, found.up.fan_in)
+        operands = {"x": x} | self._mlp_operands(found)
+        for name, operand in operands.items():
+            if isinstance(operand, Operand):  # They are cast outside the cache, so that backward does not cast again.
+                operands[name] = operand._replace(dtype=term.dtype)
+        shape = (*x.shape[:-1], found.down.fan_out)
+        self._editor.replace([node], [found.up.product, found.down.product], operands, cache_mlp, [shape])
+        self._pieces.counts["MLP"] += 1
+        self._note_mlp(found)
+
+    def all_qkv(self) -> None:
+        """q and k are any two rotated layers of one input, and v is any third layer of their size."""
+        rotated: defaultdict[Term, list[tuple[Rotated, fx.Node]]] = defaultdict(list)
+        plain: defaultdict[Term, dict[Term, tuple[Linear, fx.Node]]] = defaultdict(dict)
+        for term, node in self._editor.results():
+            with suppress(Mismatch):
+                reader = self._reader()
+                layer = reader.linear(term)
+                self._require_type(reader, term.dtype, layer.product)
+                plain[layer.x].setdefault(layer.product, (layer, node))
+            try:
+                reader = self._reader()
+                found = reader.rotated(term)
+                self._require_type(reader, term.dtype, found.layer.product)
+                rotated[found.layer.x].insert(0, (found, node))
+                self._reasons["qkv", term] = Mismatch(term, "q, k and v of one input and size", "another arrangement")
+            except Mismatch as mismatch:
+                self._reasons["qkv", term] = mismatch
+        for x, candidates in rotated.items():
+            for (q, q_node), (k, k_node) in itertools.combinations(candidates, 2):
+                for v, v_node in reversed(plain[x].values()):
+                    layers = [q.layer, k.layer, v]
+                    products = {layer.product for layer in layers} - self._editor.replaced
+                    if len(products) == 3 and q[1:] == k[1:] and len({layer.fan_out for layer in layers}) == 1:
+                        term = self._form.term_of[q_node]
+                        try:
+                            self._qkv(q, layers, [q_node, k_node, v_node])
+                            self._done.update(self._form.term_of[node] for node in (q_node, k_node))
+                        except Mismatch as mismatch:
+                            self._reasons["qkv", term] = mismatch
+
+    def _qkv(self, q: Rotated, layers: list[Linear], nodes: list[fx.Node]) -> None:
+        reader = self._reader()
+        dtype = q.layer.product.dtype
+        leading = q.layer.x.numel // (q.seq_len * q.layer.fan_in), q.seq_len
+        operands = self._normed_input(reader, q.layer, dtype, leading)
+        self._require_type(reader, dtype)
+        angular_freq = self._editor.parameter(q.angular_freq, q.angular_freq.numel)._replace(dtype=torch.float32)
+        if example(angular_freq.node).requires_grad:
+            raise Mismatch(self._form.term_of[nodes[0]], "a fixed one", found="a rotary with trained frequencies")
+        operands |= {"angular_freq": angular_freq, "head_eps": q.head_eps}
+        for name, layer in zip("qkv", layers, strict=True):
+            operands |= self._layer(layer, f"w_{name}", f"b_{name}")
+        head_size = 2 * q.angular_freq.numel
+        self._replace("qkv", attention.qkv, nodes, layers, operands, (*leading, q.layer.fan_out // head_size, head_size))
+
+    def projection(self, term: Term, node: fx.Node) -> None:
+        reader = self._reader()
+
+        def unclaimed(branch: Term) -> Linear:
+            layer = reader.linear(branch)
+            if layer.product in self._editor.replaced:
+                raise Mismatch(branch, "a linear layer of its own")
+            return layer
+
+        layer, stream = reader.added(term, unclaimed)
+        self._require_type(reader, term.dtype, layer.product)
+        residual = self._stream(stream, term.dtype, layer, None)
+        y = self._editor.activation(layer.x, term.dtype, layer.fan_in, residual.shape[:-1])
+        operands = {"y": y, "stream": residual} | self._layer(layer, "weight", "bias")
+        self._replace("projection", attention.project, [node], [layer], operands, residual.shape)
+
+    def embedding(self, term: Term, node: fx.Node) -> None:
+        reader = self._reader()
+        found = reader.embedding(term)
+        self._require_type(reader, term.dtype, found.table)
+        width = found.norm.width
+        tokens = self._editor.indices(found.tokens)
+        table = self._editor.parameter(found.table, found.table.numel // width, width)
+        operands = {"tokens": tokens, "table": table} | self._norm(found.norm)
+        self._replace("embedding", embedding.embed, [node], [], operands, (*tokens.shape, width))
+        self._done.add(found.norm.x)
+
+    def finish(self, wanted: list[str]) -> Pieces:
+        """Adds a miss wherever the graph has what looks like one of these pieces, still as written."""
+        if switch := self._form.operations.unknown_switch:
+            reason = f"{location(switch)}: the kernels cannot run under {switch.name}"
+            self._pieces.misses += [Miss(piece, reason) for piece in wanted]
+            return self._pieces
+        for term in list(self._form.terms.all.values()):
+            if (piece := _looks_like(term)) in wanted and (mismatch := self._why_not(piece, term)):
+                self._miss(piece, mismatch)
+        return self._pieces
+
+    def _why_not(self, piece: str, term: Term) -> Mismatch | None:
+        if piece == "qkv":
+            term = term.operands[0]
+        if term in self._done:
+            return None
+        if piece == "embedding":
+            alone = Mismatch(term, "an embedding and its norm", found="an embedding alone")
+            return None if self._pieces.counts[piece] else alone
+        result = self._form.term_of.get(term.origin.node, term) if piece == "MLP" else term  # with the bias
+        return self._reasons.get((piece, result)) or Mismatch(term, f"the end of its {piece}")
+
+    def _reader(self) -> Recogniser:
+        return Recogniser(self._form.terms)
+
+    def _miss(self, piece: str, mismatch: Mismatch) -> None:
+        self._pieces.misses.append(Miss(piece, f"{location(mismatch.term.origin.node)}: {mismatch}"))
+
+    def _require_type(self, reader: Recogniser, dtype: torch.dtype, *terms: Term) -> None:
+        """A piece runs in one type. In bf16 a kernel may keep more precision, but in fp32 a rounding is mathematics."""
+        differing = [term for term in terms if term.dtype != dtype]
+        if dtype != torch.bfloat16:
+            differing += reader.roundings
+        if differing:
+            raise Mismatch(differing[0], "one type throughout", found="a change of type")
+
+    def _norm(self, norm: Norm) -> dict[str, Any]:
+        gains = {"gains": self._editor.parameter(norm.gains, norm.width)} if norm.gains else {}
+        return {"eps": norm.eps} | gains
+
+    def _normed_input(
+        self, reader: Recogniser, layer: Linear, dtype: torch.dtype, leading: Sequence[int] | None = None
+    ) -> dict[str, Any]:
+        norm = reader.norm_before(layer)
+        return {"x": self._editor.activation(norm.x, dtype, norm.width, leading)} | self._norm(norm)
+
+    def _layer(self, layer: Linear, weight_name: str, bias_name: str) -> dict[str, Any]:
+        operands = {weight_name: self._editor.parameter(layer.weight, layer.fan_out, layer.fan_in)}
+        if layer.bias:
+            operands[bias_name] = self._editor.parameter(layer.bias, layer.fan_out)
+        return operands
+
+    def _mlp_operands(self, found: MLP) -> dict[str, Any]:
+        layers = self._layer(found.up, "w_up", "b_up") | self._layer(found.down, "w_down", "b_down")
+        return {"squared": found.squared} | layers
+
+    def _stream(self, stream: Term, dtype: torch.dtype, layer: Linear, leading: Sequence[int] | None) -> Operand:
+        if layer.fan_out > MAX_WIDTH:
+            raise Mismatch(layer.product, f"at most {MAX_WIDTH}", found=f"a width of {layer.fan_out}")
+        return self._editor.activation(stream, dtype, layer.fan_out, leading)
+
+    def _note_mlp(self, found: MLP) -> None:
+        hidden = found.up.product
+        self._done.add(found.down.product)
+        self._pieces.hidden_values += hidden.numel
+        self._pieces.hidden_bytes += hidden.numel * hidden.dtype.itemsize
+
+    def _replace(
+        self,
+        piece: str,
+        function: Callable[..., Any],
+        outputs: list[fx.Node],
+        layers: list[Linear],
+        operands: dict[str, Any],
+        shape: tuple[int, ...],
+    ) -> None:
+        def make_call(arguments: dict[str, Any]) -> fx.Node:
+            return self._graph.call_function(function, (self._options,), arguments)
+
+        matmuls = [layer.product for layer in layers]
+        self._editor.replace(outputs, matmuls, operands, make_call, [shape] * len(outputs))
+        self._pieces.counts[piece] += 1
+
+
+def _link_residual_stream(graph: fx.Graph) -> None:
+    """Lets neighbouring stand-ins save each other a pass over the residual stream.
+
+    One that adds to the stream hands its sums of squares to the next norm. The stream also passes through qkv, so that
+    its gradient from later layers is added inside qkv's last matmul.
+    """
+
+    def result(call: fx.Node, index: int) -> fx.Node:
+        with graph.inserting_after(call):
+            return graph.call_function(operator.getitem, (call, index))
+
+    normed = [node for node in graph.nodes if node.target in (attention.qkv, mlp.mlp) and "eps" in node.kwargs]
+    for call in normed:
+        x: Any = call.kwargs["x"]
+        source = x.args[0] if x.target is operator.getitem else None
+        if source is not None and source.target in (attention.project, mlp.mlp) and "stream" in source.kwargs:
+            call.update_kwarg("squares", result(source, 1))
+        if call.target is attention.qkv and example(x).requires_grad:
+            passed = result(call, 3)
+            passed.meta = dict(x.meta)
+            for user in [user for user in x.users if user > passed and user.op != "output"]:
+                user.replace_input_with(x, passed)
