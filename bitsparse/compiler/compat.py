@@ -15,6 +15,8 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..storage.arena import Arena
+
 __all__ = ["FakeTensorMode", "TorchDispatchMode"]
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -92,6 +94,11 @@ def checkpoint_operator() -> Callable[..., Any]:
     return tag_activation_checkpoint
 
 
+def is_selective(body: fx.GraphModule) -> bool:
+    """Whether the checkpoint of this graph has a `context_fn`, which chooses among its operations."""
+    return "_checkpoint_context_fn" in body.meta
+
+
 def traced_code() -> CodeType:
     """In a back end of torch.compile: the function whose graph it was given."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -122,6 +129,13 @@ def tracer_refusals() -> tuple[type[Exception], ...]:
     from torch._dynamo import exc
 
     return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.UncapturedHigherOrderOpError
+
+
+def explain_refusal(error: Exception) -> str:
+    """In one line, with the user's file and line."""
+    frames = getattr(error, "real_stack", None)
+    place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+    return f"{place}the tracer stops here ({str(error).strip().splitlines()[0]})"
 
 
 def tracer_settings() -> AbstractContextManager[Any]:
@@ -171,6 +185,11 @@ def inductor(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 def global_modes() -> str:
     """The switches that compiled code depends on: gradients, autocast, determinism, the matmuls' precision."""
     return str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+
+
+def arena_pass(arena: Arena | None) -> int | None:
+    """A number that each reset changes."""
+    return None if arena is None else arena._pass
 
 
 def keeps_graph() -> bool:

@@ -43,12 +43,14 @@ class Pieces:
     misses: list[Miss] = field(default_factory=list)
     hidden_values: int = 0  # in the MLPs that keep their activation in the cache
     hidden_bytes: int = 0
+    device: torch.device | None = None  # of those MLPs
 
     def add(self, other: "Pieces") -> None:
         self.counts.update(other.counts)
         self.misses += other.misses
         self.hidden_values += other.hidden_values
         self.hidden_bytes += other.hidden_bytes
+        self.device = self.device or other.device
 
 
 def stand_in(graph: fx.Graph, form: Form, options: fx.Node) -> Pieces:
@@ -315,6 +317,7 @@ class _Rewriter:
     def _note_mlp(self, found: MLP) -> None:
         hidden = found.up.product
         self._done.add(found.down.product)
+        self._pieces.device = example(hidden.origin.node).device
         self._pieces.hidden_values += hidden.numel
         self._pieces.hidden_bytes += hidden.numel * hidden.dtype.itemsize
 

@@ -1,113 +1,161 @@
-"""Runs a model's forward pass: traced, with stand-ins, compiled and replayed, as far as the settings ask."""
+"""One compiled model's share of the machinery: its options, its arena, its replay, and what it has to say."""
 
-import functools
-from collections import Counter, defaultdict
+import warnings
+from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from types import CodeType
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor, fx, nn
+from torch import nn
 
-from speedrun import compat, compiler, lean, ranks, replay
+from ..blocks.options import FP8, Options
+from ..compat import in_forward_mode, in_func_transform
+from ..storage.arena import Arena
+from ..storage.format import MAX_BYTES, UNIT_BYTES
+from . import compat
+from .operations import tensors_of
+from .programs import Plan
+from .replay import Replay
+from .rewriting import Pieces
+from .tracing import Function, Trace, Tracing
 
-# Code that is traced in three passes this close together depends on a Python value that keeps changing.
-_RESTLESS_PASSES = 512
-# Passes are replayed below this many rows of the recipe, or as much work. From 48 on, the host keeps up on the whole,
-# and an eager pass lets ranks sum gradients during backward. But it still holds up the short kernels of a lean forward.
-_REPLAY_ROWS, _REPLAY_ROWS_LEAN_ON_ONE_RANK = 48, 80
+FFNCache = Literal["bitsparse", "dense", "checkpoint"]
+AttentionCache = Literal["keep", "recompute"]
 
-# The settings of a run without lean, which rules out the switches that need it.
-WITHOUT_LEAN: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False}
+_REPEATS = 3  # of one message, at most
 
-_active: ContextVar["Runner"] = ContextVar("runner")
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of `compile`."""
+
+    ffn_cache: FFNCache
+    lean: bool
+    attention_cache: AttentionCache
+    fp8: bool
+    replay: bool
+    arena_density: float
+    sign_packing: bool
+    inductor: bool
+
+    def __post_init__(self) -> None:
+        for name, kind in ("ffn_cache", FFNCache), ("attention_cache", AttentionCache):
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} is one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}")
+        if not 0 <= self.arena_density <= 1:
+            raise ValueError(f"arena_density is from 0 to 1, not {self.arena_density}")
+        if not self.lean and self.fp8:
+            raise ValueError("fp8 needs lean=True")
+        if not self.lean and self.attention_cache == "recompute":
+            raise ValueError('attention_cache="recompute" needs lean=True')
+
+    @property
+    def plan(self) -> Plan:
+        if self.lean:
+            return Plan(True, self.inductor)
+        return Plan(False, self.inductor, self.ffn_cache, self.sign_packing)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"bitsparse.compile: {message}", RuntimeWarning, stacklevel=2)
 
 
 class Runner:
-    """One model's share of the machinery. Traces belong to the code, so a second model of the same kind reuses them."""
+    def __init__(self, model: nn.Module, choices: Choices) -> None:
+        self.model = model  # as plain PyTorch
+        self.choices = choices
+        self.options = Options(
+            ffn_cache=choices.ffn_cache,
+            sign_packing=choices.sign_packing,
+            recompute_attention=choices.attention_cache == "recompute",
+            fp8=FP8() if choices.fp8 else None,
+            add_to_grad=True,
+        )
+        self.sizes_arena = choices.ffn_cache == "bitsparse"  # false for an arena of the user's own
+        self.replays = choices.replay
+        self.replay = Replay(model, self.options)
+        self.pieces: Pieces | None = None  # of the model's last pass with gradients, or until then of its last pass
+        self.why_not_whole = ""  # of that pass
+        self.announce: Callable[[str], None] = _warn
+        self._tracings: dict[Function, Tracing] = {}
+        self._most_pieces: Counter[str] | None = None  # in any pass with gradients
+        self._said: Counter[str] = Counter()
 
-    def __init__(self, settings: Any) -> None:
-        cache = () if settings.lean else (settings.ffn_cache, settings.sign_packing)
-        self.plan = compiler.Plan(settings.lean, settings.compile, *cache)
-        recomputes = settings.attention_cache == "recompute"
-        self.options = lean.Options(settings.ffn_cache, None, settings.sign_packing, recomputes, add_to_grad=True)
-        self.options.fp8 = lean.FP8() if settings.fp8 else None
-        rows = _REPLAY_ROWS_LEAN_ON_ONE_RANK if settings.lean and ranks.count() == 1 else _REPLAY_ROWS
-        self.replay_below = rows * 1024 * 768**2 // settings.model_dim**2 if settings.replay else 0  # tokens
-        self.pieces: Counter[str] = Counter()  # those that the last pass ran on stand-ins
-        self._notes: dict[str, bool] = {}
-        self.replay = replay.Replay(self.options)
-        self._passes, self._wants_replay, self._forward = 0, False, None
-        self._restless: list[CodeType] = []
-        self._traced_in: defaultdict[Any, set[int]] = defaultdict(set)
+    def call_model(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(type(self.model).__call__, *args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"replay": replay.Replay(self.options), "_forward": None, "_traced_in": defaultdict(set)}
+    def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """function(model, *args, **kwargs), compiled."""
+        if in_func_transform() or in_forward_mode() or compat.is_forced_eager():
+            return function(self.model, *args, **kwargs)
+        is_training = torch.is_grad_enabled()
+        if is_training and self.options.arena is not None:
+            self.options.arena.reset()
+        wants_replay = self.replays and is_training and any(tensor.is_cuda for tensor in tensors_of((args, kwargs)))
+        if self.choices.plan.is_eager and not wants_replay:
+            self.pieces = Pieces()
+            return function(self.model, *args, **kwargs)
+        pieces = Pieces()
 
-    def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-        wants_replay = tokens is not None and tokens.is_cuda and tokens.numel() < self.replay_below
-        if torch.compiler.is_compiling() or (self.plan[:3] == (False, False, "dense") and not wants_replay):
-            return nn.Module.__call__(model, *args, **kwargs)
-        if not self._passes:  # for each model, since a sweep restores the limits that it found
-            compat.configure_tracer()
-        self._passes, self._forward, self.pieces = self._passes + 1, type(model).forward.__code__, Counter()  # type: ignore[assignment]
-        self._wants_replay = wants_replay and torch.is_grad_enabled() and model.training
-        self.options.arena, before = model.arena, _active.set(self)
-        try:
-            return _traced_call(self.plan)(model, *args, **kwargs)
-        finally:
-            self.options.arena = None  # the model alone keeps it alive
-            _active.reset(before)
-            while self._restless:  # not during the trace, whose end would undo it
-                compat.stop_tracing(self._restless.pop())
+        def run(trace: Trace, inputs: tuple[Any, ...]) -> Any:
+            pieces.add(trace.program.pieces)
+            if is_training:
+                self.make_room(pieces)
+            if wants_replay:
+                return self.replay(trace.program, inputs, trace.obstacle)
+            return trace.program(self.options, *inputs)
 
-    @property
-    def compiles_all(self) -> bool:
-        return self.plan.compile and not self.plan.lean
+        if function not in self._tracings:
+            self._tracings[function] = Tracing(self.choices.plan, self.model, function, self._say)
+        tracing = self._tracings[function]
+        result = tracing(run, args, kwargs)
+        if function is type(self.model).__call__:
+            self._take_note(pieces, tracing.why_not_whole)
+        return result
 
-    def without_recompiling(self) -> AbstractContextManager[Any]:
-        """A model that is compiled whole runs eagerly in here. A lean one is quick to trace, and needs its head."""
-        return nullcontext() if self.plan.lean else torch.compiler.set_stance("force_eager")
+    def make_room(self, pieces: Pieces) -> None:
+        """Grows the arena to its share of these MLPs' hidden tensors."""
+        device = pieces.device
+        if device is None or not self.sizes_arena:
+            return
+        dense_bytes = pieces.hidden_values if self.choices.fp8 else pieces.hidden_bytes
+        nbytes = min(MAX_BYTES, int(self.choices.arena_density * dense_bytes)) // UNIT_BYTES * UNIT_BYTES
+        arena = self.options.arena
+        if arena is None or arena.nbytes < nbytes or arena.device != device:
+            del arena
+            self.options.arena = None  # so that the old and the new one are never both held
+            self.options.arena = Arena(nbytes, device)
 
-    def news(self) -> list[str]:
-        """The notes for the log that have not been asked for yet."""
-        fresh = [text for text, told in self._notes.items() if not told]
-        self._notes = dict.fromkeys(self._notes, True)
-        return fresh
+    def release(self) -> None:
+        """Frees the memory that earlier passes have left for later ones."""
+        self.replay = Replay(self.model, self.options)
+        if self.sizes_arena:
+            self.options.arena = None
 
-    def _note(self, text: str) -> None:
-        self._notes.setdefault(text, False)
+    def _take_note(self, pieces: Pieces, why_not_whole: str) -> None:
+        if torch.is_grad_enabled():
+            if self._most_pieces is not None and self.pieces is not None and pieces.counts != self.pieces.counts:
+                self._announce_change(self._most_pieces, self.pieces, pieces, why_not_whole)
+            self._most_pieces = (self._most_pieces or Counter()) | pieces.counts
+        elif self._most_pieces is not None:
+            return
+        self.pieces = pieces
+        self.why_not_whole = why_not_whole
 
-    def _on_trace(self, code: CodeType, inputs: list[Any]) -> None:
-        data = [each for each in inputs if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
-        shapes = frozenset((each.shape, each.dtype, each.requires_grad) for each in data if each.ndim > 1)
-        passes = self._traced_in[code, shapes, torch.is_grad_enabled()]
-        passes.add(self._passes)
-        if sum(self._passes - each < _RESTLESS_PASSES for each in passes) >= 3:
-            self._restless.append(code)
-            self._note(
-                f"{code.co_qualname} reads a Python value that keeps changing, so it now runs as Python, with kernels "
-                "only in what it calls. Keep that value in a buffer to get the speed back."
-            )
+    def _announce_change(self, most: Counter[str], before: Pieces, now: Pieces, why_not_whole: str) -> None:
+        if lost := before.counts - now.counts:
+            reasons = [miss.reason for miss in now.misses if miss not in before.misses]
+            cause = why_not_whole or next(iter(reasons), "the model no longer runs them")
+            self._say(f"these pieces have lost their kernels: {_listed(lost)}; {cause}")
+        elif back := (now.counts & most) - before.counts:
+            self._say(f"these pieces have their kernels back: {_listed(back)}")
 
-    def _run(self, program: compiler.Program, code: CodeType, obstacle: str, inputs: tuple[Any, ...]) -> Any:
-        self.pieces.update(program.pieces)
-        obstacle = obstacle or ("" if code is self._forward else "the model is not traced as one graph")
-        if self._wants_replay and obstacle:
-            self._note(f"passes are not replayed, because {obstacle}")
-            self._wants_replay = False
-        return self.replay(program, inputs, self._note) if self._wants_replay else program(self.options, *inputs)
+    def _say(self, message: str) -> None:
+        self._said[message] += 1
+        if self._said[message] <= _REPEATS:
+            self.announce(message)
 
 
-@functools.cache
-def _traced_call(plan: compiler.Plan) -> Callable[..., Any]:
-    def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        code, obstacle = compat.traced_code(), replay.obstacle(module)
-        _active.get()._on_trace(code, inputs)
-        program = compiler.build(plan, module, inputs)
-        return lambda *inputs: _active.get()._run(program, code, obstacle, inputs)
-
-    return torch.compile(nn.Module.__call__, backend=backend, dynamic=False)
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} × {piece}" for piece, count in counts.items())

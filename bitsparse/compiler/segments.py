@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from speedrun import compat
-from speedrun.hardware import machine
+from . import compat
 
 # The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
-_NOTHING_TO_FUSE = {"transpose", "flatten", "unflatten", "view", operator.getitem, F.scaled_dot_product_attention}
+_VIEWS = {"transpose", "permute", "flatten", "unflatten", "view", "reshape", "contiguous", operator.getitem}
+_NOTHING_TO_FUSE = _VIEWS | {F.scaled_dot_product_attention}
 _compiled: dict[Any, Callable[..., Any]] = {}
 
 
-def outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
     """A graph of these nodes alone, with the nodes that feed it and those of its own that others use."""
     own, graph = set(nodes), fx.Graph()
     sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in own)
@@ -46,8 +46,6 @@ def _compiled_at_first_call(module: fx.GraphModule) -> Callable[..., Any]:
             targets = tuple(module if node.op == "get_attr" else node.target for node in module.graph.nodes)
             key = module.code, targets, layouts, compat.global_modes()
             if key not in _compiled:
-                if not torch.cuda.is_available():
-                    machine.require_cpu_compiler()
                 _compiled[key] = compat.inductor(module, list(inputs))
             run = _compiled[key]
         return run(*inputs)
@@ -68,12 +66,15 @@ def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
     def is_fixed(node: fx.Node) -> bool:
         return node in calls or (node.target is operator.getitem and node.args[0] in calls)
 
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        if isinstance(compat.example(node.args[0]), tuple | list):  # so that no tuple passes between two stretches
+            node.all_input_nodes[0].append(node)
     computing = [node for node in graph.nodes if node.op.startswith("call_")]
     stretches = [list(nodes) for fixed, nodes in itertools.groupby(computing, is_fixed) if not fixed]
     for nodes in stretches:
         if all(node.target in _NOTHING_TO_FUSE for node in nodes):
             continue
-        inner, inputs, outputs = outline(module, nodes)
+        inner, inputs, outputs = _outline(module, nodes)
         with graph.inserting_before(nodes[-1].next):
             call = graph.call_function(_compiled_at_first_call(inner), tuple(inputs))
             for at, output in enumerate(outputs):
