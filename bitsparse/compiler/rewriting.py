@@ -25,6 +25,8 @@ from .terms import Term
 # Makes the call for an MLP alone, from `mlp.packed`'s arguments by name.
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
 
+PART_OF_AN_MLP = "part of an MLP"  # one without its norm or its addition
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -159,7 +161,7 @@ class _Rewriter:
             user = next(iter(node.users), node)
             following = self._form.term_of.get(user, term)
             lacks = Mismatch(following, "the addition to a residual stream of the same type")
-        name = "MLP" if lacks is None else "part of an MLP"
+        name = "MLP" if lacks is None else PART_OF_AN_MLP
         operands |= self._mlp_operands(found)
         self._replace(name, mlp.mlp, [node], [found.up, found.down], operands, (*leading, found.down.fan_out))
         self._note_mlp(found)

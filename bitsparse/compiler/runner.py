@@ -82,6 +82,10 @@ class Runner:
         self._most_pieces: Counter[str] | None = None  # in any pass with gradients
         self._said: Counter[str] = Counter()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters(), torch.empty(0)).device
+
     def call_model(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(type(self.model).__call__, *args, **kwargs)
 

@@ -1,0 +1,93 @@
+"""What runs each piece of a compiled model, and why a piece that nearly matched runs as written."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ..blocks.fp8.steps import has_kernels
+from ..kernels.choice import is_hopper
+from .rewriting import PART_OF_AN_MLP, Pieces
+from .runner import Runner
+
+_TITLES = {
+    "embedding": "embedding and norm",
+    "qkv": "norm, q, k, v and rotary",
+    "projection": "projection and addition",
+    "MLP": "MLP",
+    "head": "norm, head and loss",
+}
+_CACHES = {"dense": "a dense cache", "bitsparse": "BitSparse", "checkpoint": "checkpointing"}
+
+
+class PieceReport(NamedTuple):
+    """One kind of piece, in the last pass."""
+
+    count: int  # type: ignore[assignment]  # of the places where a kernel ran it, or with an MLP a part of it
+    missed: tuple[str, ...]  # for each place where it nearly matched: the file, the line, and what differed
+
+
+def by_piece(runner: Runner) -> dict[str, PieceReport]:
+    pieces = _last_pieces(runner)
+    counts = pieces.counts + Counter({"MLP": pieces.counts[PART_OF_AN_MLP]})
+    missed: dict[str, list[str]] = {piece: [] for piece in _TITLES}
+    for piece, reason in pieces.misses:
+        missed["MLP" if piece == PART_OF_AN_MLP else piece].append(reason)
+    return {piece: PieceReport(counts[piece], tuple(missed[piece])) for piece in _TITLES}
+
+
+def describe(runner: Runner) -> list[str]:
+    choices = runner.choices
+    pieces = _last_pieces(runner)
+    as_written = "as written, compiled" if choices.inductor else "as written"
+    lines = [f"what runs each piece, on {_kernels(runner)} kernels:"]
+    for piece, row in by_piece(runner).items():
+        stand_in = "lean"
+        if piece == "MLP":
+            stand_in = f"lean, with {_CACHES[choices.ffn_cache]}" if choices.lean else _CACHES[choices.ffn_cache]
+        lines.append(f"  {_TITLES[piece] + ':':26}{f'{row.count} × {stand_in}' if row.count else as_written}")
+        misses = Counter(miss for miss in pieces.misses if miss.piece.endswith(piece))
+        for miss, count in misses.items():
+            outcome = "without the norm or the addition" if miss.piece == PART_OF_AN_MLP else "as written"
+            lines.append(f"    {count} × {outcome}: {miss.reason}")
+    lines.append(f"  {'attention, and all else:':26}{as_written}")
+    if runner.why_not_whole:
+        lines.append(f"the model is not traced as one graph: {runner.why_not_whole}")
+    if choices.ffn_cache != "dense" and not by_piece(runner)["MLP"].count:
+        lines.append(
+            f"warning: ffn_cache = {choices.ffn_cache} applies to no MLP. "
+            "It needs a linear layer, ReLU or its square, and a linear layer."
+        )
+    return lines + _fp8(runner) + _replay(runner)
+
+
+def _last_pieces(runner: Runner) -> Pieces:
+    if runner.pieces is None:
+        raise ValueError("this model has not run yet: call it once, and then ask for the report")
+    return runner.pieces
+
+
+def _kernels(runner: Runner) -> str:
+    if runner.device.type != "cuda":
+        return "reference"
+    return "Hopper" if is_hopper(runner.device) else "portable"
+
+
+def _fp8(runner: Runner) -> list[str]:
+    if runner.options.fp8 is None:
+        return []
+    pieces = _last_pieces(runner)
+    left_out = sorted(runner.options.fp8.left_out)
+    if any(miss.piece == "MLP" for miss in pieces.misses):
+        left_out.append("an MLP that runs as written")
+    if not pieces.counts["head"]:
+        left_out.append("a head that runs as written")
+    lines = ["fp8: the MLPs' and the head's matmuls run in FP8, except in passes without gradients"]
+    if runner.device.type == "cuda" and not has_kernels(runner.device):
+        lines.append("warning: FP8 has kernels only on Hopper GPUs. Here it runs as plain PyTorch, and saves no time.")
+    return lines + [f"warning: fp8 does not apply to {piece}" for piece in left_out]
+
+
+def _replay(runner: Runner) -> list[str]:
+    if not runner.replays or runner.device.type != "cuda":
+        return []
+    why_not = runner.replay.why_not
+    return [f"passes are not replayed, because {why_not}" if why_not else "passes are replayed as CUDA graphs"]
