@@ -31,7 +31,7 @@ from speedrun.data import batches, fineweb
 from speedrun.distributed import signals
 from speedrun.errors import Refusal, require_finite
 from speedrun.hardware import fitting, machine, measures, memory
-from speedrun.logs import provenance, report, runlog, wandb_run
+from speedrun.logs import report, runlog, wandb_run
 from speedrun.runner import Runner
 from speedrun.state import checkpoints, progress
 
@@ -451,6 +451,7 @@ def train(settings: Settings, device: torch.device) -> int:
         at.train_time_s = clock.stop()
         log.sync()
         log.say(f"saved {state.save()}")
+        log.note(saved_step=at.step)
 
     @state.leaving_no_trace()
     def validate() -> None:
@@ -459,8 +460,9 @@ def train(settings: Settings, device: torch.device) -> int:
             require_finite(loss, "the validation loss", at.step)
             log.validation(at.step, loss, seconds, nonzero_shares(model, val))
 
-    with runlog.RunLog(asdict(settings), at, source) as log:
-        log.say("\n".join([*provenance.describe(asdict(settings), device), *notes, *state.notes]))
+    with runlog.RunLog(asdict(settings), at, source, device) as log:
+        for note in [*notes, *state.notes]:
+            log.say(note)
         with state.leaving_no_trace():
             fitted, kept_bytes, lines = warm_up(model, optimizers, settings, val)
         log.say("\n".join([*lines, *model.runner.news()]))
@@ -492,6 +494,7 @@ def train(settings: Settings, device: torch.device) -> int:
                 if settings.validates_at(at.step):
                     validate()
             if stopped := int(ranks.gather([stop()], device).max()):  # it may have cut the last validation short
+                log.stopped()
                 log.say(f"stopped after step {at.step}; add --resume true to continue")
     return stopped and 128 + stopped
 

@@ -1,5 +1,6 @@
 """Read runs from folders and logs, and group those that differ only in seed. It needs no torch."""
 
+import math
 import os
 import re
 import statistics
@@ -38,10 +39,10 @@ class Run:
 
     def add(self, row: dict[str, Any]) -> None:
         if "val_loss" in row:
-            self.val_loss[row["step"]] = float(row["val_loss"])
+            self.val_loss[row["step"]] = math.nan if row["val_loss"] is None else float(row["val_loss"])
         if "train_time_s" in row:
             self.seconds[row["step"]] = float(row["train_time_s"])
-        if "peak_mib" in row:
+        if row.get("peak_mib") is not None:
             self.peak_mib = max(self.peak_mib or 0, float(row["peak_mib"]))
 
     def resume(self, step: int, recipe: dict[str, Any]) -> None:

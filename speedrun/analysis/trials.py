@@ -127,10 +127,5 @@ def _attempt(trial: Trial, train: Callable[[Any, torch.device], int], device: to
     try:
         with memory.refusing_out_of_memory(asdict(trial.settings)):
             return train(trial.settings, device)
-    except Diverged as error:
-        if ranks.rank() == 0:
-            line = DIVERGED + re.split(", so |; ", str(error))[0]  # without the advice for a single run
-            print(line, flush=True)
-            with (trial.folder / "log.txt").open("a", encoding="utf-8") as log:
-                print(line, file=log)
+    except Diverged:  # the trial's log has marked it
         return 0

@@ -14,6 +14,7 @@ FILE_HEADER = re.compile(rf"^{RULE} ([^\n]+\.py)\n", re.MULTILINE)
 SETTINGS = re.compile(r"^settings: (\{[^\n]*\})$", re.MULTILINE)
 # Logs that are kept together name a file beside them in place of their source.
 SOURCE_FILE = re.compile(r"^source: (source_[0-9a-f]+\.txt)\n", re.MULTILINE)
+FACTS = "facts: "
 DIVERGED = "diverged: "  # opens the last line of a trial whose loss was not finite
 
 
@@ -58,6 +59,10 @@ def without_source(path: Path) -> tuple[str, dict[str, str]]:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def digests(source: dict[str, str]) -> dict[str, str]:
+    return {name: digest(text) for name, text in source.items()}
 
 
 def _read(path: Path) -> str:

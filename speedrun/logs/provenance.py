@@ -1,20 +1,19 @@
 """What a log needs so that its run can be repeated: source, settings, versions and hardware."""
 
 import importlib.metadata
-import json
 import os
 import platform
-from typing import Any
 
 import torch
 
 from speedrun import ranks
 from speedrun.hardware.memory import GIB
+from speedrun.logs.logfile import RULE, digests
 from speedrun.snapshot import Source
 
 
 def listing(source: Source) -> str:
-    return "\n".join(f"{'=' * 20} {name}\n{text}" for name, text in source.items()) + "=" * 20
+    return "\n".join(f"{RULE} {name}\n{text}" for name, text in source.items()) + RULE
 
 
 def triton_version() -> str:
@@ -35,5 +34,13 @@ def hardware(device: torch.device) -> str:
     return f"{ranks.count()} x {chip}, {torch.distributed.get_backend()}, {platform.platform()}"
 
 
-def describe(settings: dict[str, Any], device: torch.device) -> list[str]:
-    return [f"settings: {json.dumps(settings)}", f"versions: {versions()}", f"hardware: {hardware(device)}"]
+def facts(source: Source, device: torch.device) -> dict[str, object]:
+    """For the record of a start: see logfile.Start."""
+    return {
+        "versions": versions(),
+        "torch_version": str(torch.__version__),
+        "hardware": hardware(device),
+        "ranks": ranks.count(),
+        "cpu_threads": torch.get_num_threads() if device.type == "cpu" else None,
+        "source_digests": digests(source),
+    }

@@ -4,15 +4,20 @@ import fcntl
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+import torch
+
 from speedrun import ranks
-from speedrun.errors import Refusal, writing
+from speedrun.errors import Diverged, Refusal, writing
 from speedrun.logs import provenance
-from speedrun.logs.metrics import read_metrics
+from speedrun.logs.logfile import DIVERGED, FACTS
+from speedrun.logs.metrics import Row, as_line, own_figures, read_metrics
 from speedrun.logs.wandb_run import WandbRun
 from speedrun.paths import user_path
 from speedrun.snapshot import Source
@@ -41,12 +46,14 @@ def _write(file: TextIO, line: str) -> None:
 
 
 class RunLog:
-    """Locks and opens out_dir for a run from `start` on."""
+    """Locks and opens out_dir for a run from `start` on, and logs its source, settings, versions and hardware."""
 
-    def __init__(self, settings: dict[str, Any], start: Progress, source: Source) -> None:
+    def __init__(self, settings: dict[str, Any], start: Progress, source: Source, device: torch.device) -> None:
         self._settings, self._writes = settings, ranks.rank() == 0
         self._last_step_seconds = start.train_time_s
         self._last_validation = (0, 0.0)
+        self._last_step = start.step
+        self._stopped = False
         self._files = ExitStack()
         if not self._writes:
             return
@@ -62,7 +69,7 @@ class RunLog:
             except OSError:
                 pass  # some cluster file systems have no locks
             progress.claim(out_dir, settings["resume"], start.step)
-            self.say(provenance.listing(source), console=False)
+            self._introduce(source, device)
             self._rewind(out_dir / "metrics.jsonl", start.step)
             self._metrics = files.enter_context(_appending(out_dir / "metrics.jsonl"))
             expanded = settings | {"out_dir": os.path.expanduser(settings["out_dir"])}
@@ -72,10 +79,25 @@ class RunLog:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._files:
-            if self._writes:
-                self._wandb.finish(failed=error is not None)
+            if not self._writes:
+                return
+            try:
+                if isinstance(error, Diverged):
+                    self.note(diverged_after_step=self._last_step)
+                    self.say(DIVERGED + re.split(", so |; ", str(error))[0])  # without the advice
+            finally:
+                self._wandb.finish(failed=error is not None, stopped=self._stopped)
+
+    def note(self, **facts: object) -> None:
+        """Add to this start's record, which logfile.read_starts gives back. A later value replaces an earlier one."""
+        self.say(FACTS + json.dumps(facts, default=str), console=False)
+
+    def stopped(self) -> None:
+        """A signal has ended the run early, so wandb must not take it for finished."""
+        self._stopped = True
+        self.note(stopped=True)
 
     def say(self, text: str, console: bool = True) -> None:
         if self._writes:
@@ -96,6 +118,7 @@ class RunLog:
     ) -> None:
         """Every figure in `usage` goes under its name to the line, the row and wandb."""
         took, self._last_step_seconds = seconds - self._last_step_seconds, seconds
+        self._last_step = step
         row = {"step_ms": 1000 * took, "tokens_per_s": self._settings["batch_tokens"] / took, **usage}
         if seconds_at_peak:
             row["peak_flops_share"] = seconds_at_peak / took
@@ -105,13 +128,32 @@ class RunLog:
         self.say(f"step:{step}/{self._settings['steps']} {self._times(step, seconds)} train_loss:{loss:.5f} {details}")
         self._record({"step": step, "train_loss": loss, "train_time_s": seconds, **row})
 
-    def validation(self, step: int, loss: float, seconds: float, nonzero_by_layer: list[float]) -> None:
-        nonzero = sum(nonzero_by_layer) / len(nonzero_by_layer)
+    def validation(
+        self,
+        step: int,
+        loss: float,
+        seconds: float,
+        nonzero_by_layer: Sequence[float],
+        figures: Mapping[str, float] | None = None,
+    ) -> None:
+        """A model without ReLU has no nonzero shares. The user's own figures join the row."""
+        own = own_figures(figures or {})
+        row: Row = {"step": step, "val_loss": loss, "train_time_s": seconds}
         self.say(f"step:{step}/{self._settings['steps']} val_loss:{loss:.5f} {self._times(step, seconds)}")
-        self.say(f"nonzero:{nonzero:.3f} by layer: {' '.join(f'{share:.2f}' for share in nonzero_by_layer)}")
         self._last_validation = (step, seconds)
-        row = {"step": step, "val_loss": loss, "train_time_s": seconds}
-        self._record(row | {"nonzero": nonzero, "nonzero_by_layer": nonzero_by_layer})
+        if nonzero_by_layer:
+            nonzero = statistics.fmean(nonzero_by_layer)
+            self.say(f"nonzero:{nonzero:.3f} by layer: {' '.join(f'{share:.2f}' for share in nonzero_by_layer)}")
+            row |= {"nonzero": nonzero, "nonzero_by_layer": list(nonzero_by_layer)}
+        if own:
+            self._say_figures(step, own)
+        self._record(row | own)
+
+    def figures(self, step: int, figures: Mapping[str, float]) -> None:
+        """The user's own figures, in a row of their own. Like a validation, it follows the step's checkpoint."""
+        if own := own_figures(figures):
+            self._say_figures(step, own)
+            self._record({"step": step, **own})
 
     def sync(self) -> None:
         """Make the rows so far as durable as the checkpoint that follows them."""
@@ -119,19 +161,31 @@ class RunLog:
             with writing(self._metrics.name):
                 os.fsync(self._metrics.fileno())
 
+    def _introduce(self, source: Source, device: torch.device) -> None:
+        facts = provenance.facts(source, device)
+        self.say(provenance.listing(source), console=False)
+        self.say(f"settings: {json.dumps(self._settings)}")
+        self.note(settings=self._settings, after_step=self._last_step, **facts)
+        self.say(f"versions: {facts['versions']}")
+        self.say(f"hardware: {facts['hardware']}")
+
+    def _say_figures(self, step: int, figures: Mapping[str, float]) -> None:
+        details = " ".join(f"{name}:{value:.6g}" for name, value in figures.items())
+        self.say(f"step:{step}/{self._settings['steps']} {details}")
+
     def _rewind(self, path: Path, step: int) -> None:
         """Drop the rows that the run will compute again. With no checkpoint that is all, so they are set aside."""
         if progress.has_rows(path.parent) and not checkpoints.listed(path.parent):
             names = (path.with_name(f"metrics_before_restart_{number}.jsonl") for number in itertools.count(1))
             self.say(f"the earlier rows are now in {path.rename(next(name for name in names if not name.exists()))}")
         rows = read_metrics(path) if path.exists() else []
-        # A step's checkpoint comes after its training row and before its validation.
-        rows = [row for row in rows if row["step"] + ("val_loss" in row) <= step]
+        # A step's checkpoint comes after its training row and before its other rows.
+        rows = [row for row in rows if row["step"] < step or (row["step"] == step and "train_loss" in row)]
         for row in rows:
             if "val_loss" in row:
                 self._last_validation = (row["step"], row["train_time_s"])
         with writing(path), checkpoints.replacing(path) as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
+            file.writelines(f"{as_line(row)}\n".encode() for row in rows)
 
     def _times(self, step: int, seconds: float) -> str:
         """As in the speedrun's logs, step_avg covers the steps since the previous validation."""
@@ -140,7 +194,7 @@ class RunLog:
             f"train_time:{seconds:.3f}s step_avg:{1000 * (seconds - since_seconds) / max(1, step - since_step):.2f}ms"
         )
 
-    def _record(self, row: dict[str, Any]) -> None:
+    def _record(self, row: Row) -> None:
         if self._writes:
-            _write(self._metrics, json.dumps(row))
+            _write(self._metrics, as_line(row))
             self._wandb.log(row)

@@ -1,5 +1,6 @@
 """Send a run's settings, code and rows to wandb. Whatever goes wrong there is reported once, and training goes on."""
 
+import math
 import os
 import secrets
 import shlex
@@ -107,13 +108,16 @@ class WandbRun:
             if "val_loss" in row:  # off the clock, and a run that is killed later still has its summary
                 self._run.summary.update(self._summary(row))
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, failed: bool, stopped: bool = False) -> None:
+        """wandb takes exit code 0 as success, and requeues a sweep's run only if it was marked and has another."""
         if self._run is None:
             return
         with self._tolerating_failure():
             folder = shlex.quote(self._run.settings.sync_dir)
+            if stopped:
+                self._run.mark_preempting()
             try:
-                self._run.finish(exit_code=int(failed))
+                self._run.finish(exit_code=int(failed or stopped))
             except TimeoutError:
                 cure = f"wandb sync --no-skip-online {folder}"
                 self._say(f"warning: wandb did not take all of the run in time; send the rest with: {cure}")
@@ -123,10 +127,11 @@ class WandbRun:
 
     def _remember(self, row: dict[str, Any]) -> None:
         for name in self._seen.keys() & row.keys():
-            self._seen[name].append(row[name])
+            if row[name] is not None and math.isfinite(row[name]):
+                self._seen[name].append(row[name])
 
     def _summary(self, validation: dict[str, Any]) -> dict[str, float]:
-        figures = {"best_val_loss": min(self._seen["val_loss"])}
+        figures = {"best_val_loss": min(self._seen["val_loss"], default=math.nan)}
         if validation["step"] == self._steps:
             figures["final_val_loss"] = validation["val_loss"]
         if self._seen["step_ms"]:

@@ -19,7 +19,7 @@ def test_the_log_and_the_metrics(tmp_path, capsys):
     settings = toy.tiny_run(tmp_path, steps=4)
     toy.train_here(settings)
     console, log = capsys.readouterr().out, (tmp_path / "run" / "log.txt").read_text()
-    assert log.endswith(console)
+    assert re.sub("^facts: .*\n", "", log, flags=re.M).endswith(console)
     for name in ("train_gpt.py", "speedrun/shards.py", "speedrun/logs/runlog.py", "bitsparse/storage/arena.py"):
         assert (toy.ROOT / name).read_text() in log
     assert json.loads(re.search("^settings: (.*)", console, re.M)[1]).items() >= settings.items()
