@@ -32,24 +32,40 @@ def run_table(runs: Sequence[Run]) -> str:
     """Ratios are to the first run."""
     lines = [["run", "step", "val loss", "train time s", "median step ms", "peak MiB"]]
     for run in runs:
-        step = max(run.val_loss)
+        step = run.last_step
         lines.append([run.name, str(step), f"{run.val_loss[step]:.5f}", cell(run.seconds.get(step))])
         lines[-1] += [cell(run.step_ms, runs[0].step_ms), cell(run.peak_mib, runs[0].peak_mib)]
     return aligned(lines)
 
 
 def target_step(group: Group, target: float) -> int | None:
-    """The first step at which the track's target rule holds."""
+    """The first step at which the track's target rule holds. The rule allows no choice among runs."""
+    if group.diverged:
+        return None
     return next((at for at in group.val_steps if verdict.reaches_target([*group.losses(at).values()], target)), None)
+
+
+def target_cell(group: Group, target: float) -> str:
+    if group.diverged:
+        return "diverged"
+    if group.by_last_loss:
+        return "at the end" if verdict.reaches_target([*group.losses().values()], target) else "no"
+    step = target_step(group, target)
+    return "no" if step is None else f"at step {step}"
+
+
+def last_steps(group: Group) -> str:
+    first = min(run.last_step for run in group.counted)
+    return str(first) if first == group.step else f"{first}-{group.step}"
 
 
 def group_table(groups: Sequence[Group], target: float) -> str:
     lines = [["group", "n", "step", "mean loss", "deviation", f"reaches {target:g}"]]
     for group in groups:
-        losses, reached = list(group.losses().values()), target_step(group, target)
-        lines.append([group.name, str(len(losses)), str(group.step), f"{statistics.mean(losses):.5f}"])
-        lines[-1] += [f"{verdict.deviation(losses):.5f}" if len(losses) > 1 else "-"]
-        lines[-1] += ["no" if reached is None else f"at step {reached}"]
+        losses = [math.nan] if group.diverged else list(group.losses().values())
+        mean = f"{statistics.mean(losses):.5f}"
+        deviation = f"{verdict.deviation(losses):.5f}" if len(losses) > 1 else "-"
+        lines.append([group.name, str(group.seeds), last_steps(group), mean, deviation, target_cell(group, target)])
     return aligned(lines)
 
 
@@ -57,8 +73,12 @@ def caveats(group: Group) -> Iterator[str]:
     for run in group.runs:
         if run.diverged:
             yield f"{run.name} diverged after step {max(run.seconds or run.val_loss)}."
-        elif group.step not in run.val_loss:
-            yield f"{run.name} is left out of its group: it has no validation after step {max(run.val_loss)}."
+    if group.diverged:
+        return
+    for run in group.left_out:
+        yield f"{run.name} is left out of its group: it has no validation after step {run.last_step}."
+    if group.left_out:
+        yield "If these runs end on the clock, pass --last to count each by its last loss."
     if len(group.losses()) < len(group.counted):
         yield f"{group.name} repeats a seed. The repeats are averaged, and count as one run."
     if not group.finished:
@@ -72,19 +92,26 @@ def judge(base: Group, other: Group) -> Iterator[str]:
         yield f"It has {'; '.join(found)}."
     if changes({name: value for name, value in recipes[0].items() if name in VALIDATION}, recipes[1]):
         yield "Its validation settings differ, so the gap may be the data's."
-    if diverged := [run.name for run in (*base.runs, *other.runs) if run.diverged]:
-        yield f"No verdict: {', '.join(diverged)} diverged."  # the runs that are left would flatter their group
+    if base.diverged or other.diverged:
+        marked = [run.name for run in (*base.runs, *other.runs) if run.diverged]
+        yield f"No verdict: {', '.join(marked)} diverged." if marked else "No verdict: a run's loss is not finite."
         return
-    steps = base.step, other.step
-    if not (base.finished and other.finished) and (shared := max({0} | {*base.val_steps} & {*other.val_steps})):
-        steps = shared, shared
-    before, after = base.losses(steps[0]), other.losses(steps[1])
-    if not all(map(math.isfinite, [*before.values(), *after.values()])):
-        yield "No verdict: a run's loss is not finite."
-        return
+    if left_out := [run.name for run in (*base.left_out, *other.left_out)]:
+        yield f"What follows does not count {', '.join(left_out)}, so it is not yet a verdict on every seed."
+
+    if other.by_last_loss:
+        before, after = base.losses(), other.losses()
+        where = "at each run's last validation"
+        steps_saved = 0  # the clock was the budget, so fewer steps earn no credit
+    else:
+        steps = base.step, other.step
+        if not (base.finished and other.finished) and (shared := max({0} | {*base.val_steps} & {*other.val_steps})):
+            steps = shared, shared
+        before, after = base.losses(steps[0]), other.losses(steps[1])
+        where = f"at step {steps[1]}" + (f" against step {steps[0]}" if steps[0] != steps[1] else "")
+        steps_saved = steps[0] - steps[1]
 
     gap = verdict.difference(before, after)
-    where = f"at step {steps[1]}" + (f" against step {steps[0]}" if steps[0] != steps[1] else "")
     if math.isinf(gap.half_width):
         yield f"Its loss differs by {gap.mean:+.5f} {where}."
         yield "It takes two or more seeds on each side to tell that from noise."
@@ -95,7 +122,7 @@ def judge(base: Group, other: Group) -> Iterator[str]:
             yield f"It is {'better' if gap.mean < 0 else 'worse'}, by more than noise explains."
         else:
             yield "These runs cannot tell the two apart, as the interval includes 0."
-    score = verdict.pairwise_score([*before.values()], [*after.values()], steps[0] - steps[1])
+    score = verdict.pairwise_score([*before.values()], [*after.values()], steps_saved)
     outcome = ("it wins" if score > 0 else "it loses") if verdict.meets_margin(abs(score)) else "neither wins"
     yield f"By the track's pairwise rule {outcome}: it scores {score:+.4f}, and a win takes {verdict.MARGIN}."
 
@@ -112,16 +139,20 @@ def report(groups: Sequence[Group], target: float = verdict.TARGET) -> str:
 
 
 def compare(
-    paths: Sequence[Path], plot: Path, target: float = verdict.TARGET, named: Mapping[str, Sequence[Path]] | None = None
+    paths: Sequence[Path],
+    plot: Path,
+    target: float = verdict.TARGET,
+    named: Mapping[str, Sequence[Path]] | None = None,
+    last: bool = False,
 ) -> None:
-    """`named` gives groups of the caller's own choice, which come first."""
+    """`named` gives groups of the caller's own choice, which come first. For `last`, see Group.by_last_loss."""
     from speedrun.analysis.compare_figure import draw  # matplotlib is slow to import
 
     named = named or {}
     *chosen, rest = read_sets([*named.values(), paths])
     if not all(chosen):
         raise Refusal("a --group holds only runs of an earlier one; give each run to one group")
-    groups = [*map(Group, named, chosen), *group_runs(rest)]
+    groups = [Group(name, runs, last) for name, runs in zip(named, chosen, strict=True)] + group_runs(rest, last)
     print(report(groups, target))
     draw(groups, target, user_path(plot))
     print(f"plot: {plot}")
@@ -133,6 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("runs", nargs="*", type=Path, help="run folders, folders of runs or text logs; the first is the baseline")
     add("--group", nargs="+", action="append", default=[], metavar=("NAME", "RUN"), help="make these runs one group")
     add("--target", type=float, default=verdict.TARGET, help="loss for the target rule (default: %(default)s)")
+    add("--last", action="store_true", help="count each run by its last loss, for runs that end on the clock")
     add("--plot", type=Path, default=Path("runs/comparison.png"), help="default: %(default)s")
     arguments = parser.parse_intermixed_args(argv)
     named: dict[str, list[Path]] = {}
@@ -141,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (arguments.runs or named) or not all(named.values()):
         parser.error("give one or more runs, and after --group a name and then its runs")
     with exit_on_refusal():
-        compare(arguments.runs, arguments.plot, arguments.target, named)
+        compare(arguments.runs, arguments.plot, arguments.target, named, arguments.last)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Flags go to every run. The runs share this process, so that nothing is imported 
 
 import io
 import random
-import re
 import subprocess
 import sys
 import sysconfig
@@ -26,6 +25,7 @@ from speedrun.analysis.runs import Group, Run
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.hardware import machine, memory
+from speedrun.logs.logfile import read_starts, step_line
 from speedrun.runner import WITHOUT_LEAN
 from speedrun.shards import write_shard
 
@@ -71,11 +71,10 @@ class _Steps(io.StringIO):
         self._bar = bar
 
     def write(self, text: str) -> int:
-        if found := re.match(r"step:.* train_loss:(\S+)", text):
-            self._bar.set_postfix_str(f"loss {float(found[1]):.3f}", refresh=False)
+        line = step_line(text)
+        if line and line.train_loss is not None:
+            self._bar.set_postfix_str(f"loss {line.train_loss:.3f}", refresh=False)
             self._bar.update()
-        elif text.startswith("stopped after"):
-            self._bar.write(text, file=sys.stderr)
         return len(text)
 
 
@@ -103,6 +102,8 @@ def train(planned: dict[str, train_gpt.Settings], folder: Path) -> int:
             bar.set_description(name)
             bar.set_postfix_str("starting")
             if code := train_one(replace(settings, out_dir=str(folder / name))):
+                start = read_starts(folder / name / "log.txt")[-1]
+                bar.write(f"stopped after step {start.trained_to or 0} of {folder / name}", file=sys.stderr)
                 return code
     return 0
 

@@ -10,7 +10,6 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -46,44 +45,26 @@ until_saved() {
 """
 
 
-@dataclass(frozen=True)
-class Part:
-    """A stretch of the run with one source, one set of settings and one kind of machine."""
-
-    start: Start
-    after_step: int
-
-    @property
-    def ranks(self) -> int:
-        found = re.match(r"([0-9]+) x ", self.start.said("hardware: ") or "")
-        return int(found[1]) if found else 1
-
-    @property
-    def cpu_threads(self) -> int | None:
-        """They decide the order of a CPU's sums. None for a run on GPUs."""
-        found = re.search(r" x CPU \(.*?, ([0-9]+) of ", self.start.said("hardware: ") or "")
-        return int(found[1]) if found else None
-
-    @property
-    def recipe(self) -> tuple[Any, ...]:
-        felt = {name: value for name, value in self.start.settings.items() if not UNFELT.fullmatch(name)}
-        return self.start.source, felt, self.ranks, self.cpu_threads
+def _recipe(start: Start) -> tuple[object, ...]:
+    felt = {name: value for name, value in start.settings.items() if not UNFELT.fullmatch(name)}
+    return start.source, felt, start.ranks, start.cpu_threads
 
 
-def parts_of(starts: Sequence[Start]) -> list[Part]:
-    """What led to the run's last step: not the starts whose steps were done again, nor those that made none."""
-    trained = [start for start in starts if any(" train_loss:" in line for line in start.lines)]
-    parts: list[Part] = []
+def parts_of(starts: Sequence[Start]) -> list[Start]:
+    """The first start of each stretch with one source, one set of settings and one kind of machine.
+
+    Only what led to the run's last step counts: not the starts whose steps were done again, nor those that made none.
+    """
+    trained = [start for start in starts if start.trained_to is not None]
+    parts: list[Start] = []
     for start in trained or starts[-1:]:
-        step = re.match(r"[0-9]+", start.said("resuming after step ") or "")
-        part = Part(start, int(step[0]) if step else 0)
-        parts = [earlier for earlier in parts if earlier.after_step < part.after_step]
-        if not parts or parts[-1].recipe != part.recipe:
-            parts.append(part)
+        parts = [earlier for earlier in parts if earlier.after_step < start.after_step]
+        if not parts or _recipe(parts[-1]) != _recipe(start):
+            parts.append(start)
     return parts
 
 
-def _folders(parts: Sequence[Part]) -> list[str]:
+def _folders(parts: Sequence[Start]) -> list[str]:
     return [f"until_step_{following.after_step}/" for following in parts[1:]] + [""]
 
 
@@ -91,25 +72,25 @@ def _below_here(path: str) -> str:
     return f'"$here"/{shlex.quote(path)}'
 
 
-def _training(part: Part, folder: str, changes: dict[str, Any]) -> str:
+def _training(part: Start, folder: str, changes: dict[str, Any]) -> str:
     words = [f"env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS={part.cpu_threads}"] if part.cpu_threads else []
     words.append('"$python"')
     if part.ranks > 1:
         meeting = "--rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1"
         words.append(f"-m torch.distributed.run --nproc_per_node={part.ranks} {meeting} --")
-    words.append(_below_here(folder + next(iter(part.start.source))))
-    settings = part.start.settings | {"resume": part.after_step > 0, "wandb": False} | changes
+    words.append(_below_here(folder + next(iter(part.source))))
+    settings = part.settings | {"resume": part.after_step > 0, "wandb": False} | changes
     flags = as_flags({name: value for name, value in settings.items() if name != "out_dir"})
     lines = [" ".join(words), *map(shlex.quote, flags), f'--out_dir={_below_here(folder + "run")} "$@"']
     return " \\\n    ".join(lines)
 
 
-def command_of(parts: Sequence[Part]) -> str:
+def command_of(parts: Sequence[Start]) -> str:
     folders, text = _folders(parts), HEADER.format(python=shlex.quote(sys.executable)) + UNTIL_SAVED * (len(parts) > 1)
     for part, following, folder, next_folder in zip(parts, parts[1:], folders, folders[1:], strict=False):
         run, next_run = _below_here(f"{folder}run"), _below_here(f"{next_folder}run")
         checkpoint = f"checkpoint_{following.after_step:06d}.pt"
-        saving = {"save_every": following.after_step, "keep_checkpoints": part.start.settings.get("steps", 1)}
+        saving = {"save_every": following.after_step, "keep_checkpoints": part.settings.get("steps", 1)}
         text += f"\nif [ ! -e {next_run} ]; then\nuntil_saved {run}/{checkpoint} {_training(part, folder, saving)}\n"
         text += f"mkdir {next_run}\ncp {run}/{{{checkpoint},metrics.jsonl,log.txt}} {next_run}\nfi\n"
     return f"{text}\nexec {_training(parts[-1], '', {})}\n"
@@ -124,26 +105,26 @@ def _require_plain(names: Sequence[str], log: Path) -> None:
             raise Refusal(f"{log} names the file {name!r}, which is not a plain path in a source tree; use another log")
 
 
-def _remarks(parts: Sequence[Part]) -> Iterator[str]:
-    last = parts[-1].start
-    yield f"it ran on {last.said('hardware: ')}\nwith {last.said('versions: ')}"
+def _remarks(parts: Sequence[Start]) -> Iterator[str]:
+    last = parts[-1]
+    yield f"it ran on {last.hardware}\nwith {last.versions}"
     if len(parts) > 1:
         steps = ", ".join(str(part.after_step) for part in parts[1:])
         yield f"it was resumed with changes after step {steps}, so the command has {len(parts)} parts"
     if step := parts[0].after_step:
         yield f"warning: the log begins after step {step}; put that checkpoint in the folder {_folders(parts)[0]}run"
     torch = importlib.metadata.version("torch").partition("+")[0]
-    if not re.search(rf"torch {re.escape(torch)}[+,]", last.said("versions: ") or ""):
+    if last.torch_version.partition("+")[0] != torch:
         yield f"warning: this is torch {torch}, so the losses may differ"
     for name in ("train_files", "val_files"):
-        for pattern in dict.fromkeys(str(part.start.settings.get(name)) for part in parts):
+        for pattern in dict.fromkeys(str(part.settings.get(name)) for part in parts):
             try:
                 problem = None if find_shards(pattern) else f"{name} {pattern} matches no file from here"
             except (Refusal, OSError, ValueError) as error:
                 problem = str(error)
             if problem:
                 yield f"warning: {problem}; the command takes --{name}"
-    weights = parts[0].start.settings.get("init_from")
+    weights = parts[0].settings.get("init_from")
     if weights and not parts[0].after_step and not user_path(str(weights)).exists():
         yield f"warning: init_from {weights} is not here; the command takes --init_from"
 
@@ -155,15 +136,15 @@ def rebuild(log: str | Path, folder: str | Path) -> Path:
     if not log.is_file():
         raise Refusal(f"{log} does not exist; give a run's log.txt, or its out_dir")
     parts = parts_of([start for start in read_starts(log) if start.settings])
-    if not parts or not all(part.start.source for part in parts):
+    if not parts or not all(part.source for part in parts):
         raise Refusal(
             f"{log} does not hold this trainer's source and settings; give the log.txt that a run wrote, in UTF-8, "
             "or a record's log with its source_ file beside it"
         )
     files = {COMMAND: command_of(parts)}
     for part, prefix in zip(parts, _folders(parts), strict=True):
-        _require_plain(list(part.start.source), log)
-        files |= {prefix + name: text for name, text in part.start.source.items()}
+        _require_plain(list(part.source), log)
+        files |= {prefix + name: text for name, text in part.source.items()}
     _require_plain(list(files), log)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):  # so no link in it can lead outside
         raise Refusal(f"{folder} is in use; give a new or empty folder")

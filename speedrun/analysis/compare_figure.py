@@ -26,7 +26,8 @@ def style(index: int) -> dict[str, Any]:
 
 def label(number: int, group: Group) -> str:
     name = group.name if len(group.name) <= NAME_CHARS else f"{group.name[:24]}…{group.name[25 - NAME_CHARS :]}"
-    return f"{number}: {name} (n = {len(group.losses())})".replace("$", r"\$")  # or matplotlib reads a formula
+    remark = ", diverged" if group.diverged else ""
+    return f"{number}: {name} (n = {group.seeds}{remark})".replace("$", r"\$")  # or matplotlib reads a formula
 
 
 def curve(axes: Axes, group: Group, steps: list[int], along: Sequence[Any], looks: dict[str, Any]) -> None:
@@ -56,15 +57,20 @@ def draw(groups: Sequence[Group], target: float, path: Path) -> None:
     figure = Figure(figsize=(14, 4.8 + lower + 0.22 * math.ceil((len(groups) + 1) / 2)), layout="constrained")
     (whole, zoom, timed), (final, memory, speed) = figure.subplots(2, 3, height_ratios=[4, lower])
     for index, group in enumerate(groups):
-        steps, looks = group.val_steps, style(index)
-        steps = steps[1:] if len(steps) > 3 and steps[0] == 0 else steps  # step 0 would flatten the rest
-        last = [step for step in steps if step >= min(0.9 * group.step, steps[-2:][0])]
-        curve(whole, group, steps, steps, looks)
-        curve(zoom, group, last, last, looks)
-        curve(timed, group, steps, [group.seconds(step) for step in steps], looks)
+        looks = style(index)
+        # Runs that end on the clock need not share any step, so each gets a curve of its own.
+        parts = [Group(run.name, [run]) for run in group.runs] if group.by_last_loss else [group]
+        for part in parts:
+            steps = part.val_steps
+            steps = steps[1:] if len(steps) > 3 and steps[0] == 0 else steps  # step 0 would flatten the rest
+            last = [step for step in steps if step >= min(0.9 * part.step, steps[-2:][0])]
+            curve(whole, part, steps, steps, looks)
+            curve(zoom, part, last, last, looks)
+            curve(timed, part, steps, [part.seconds(step) for step in steps], looks)
         losses = list(group.losses().values())
         final.plot(losses, [index + 1] * len(losses), "o", color=looks["color"], alpha=0.5)
-        final.plot(statistics.mean(losses), index + 1, "|", color="black", markersize=14)
+        if not group.diverged:
+            final.plot(statistics.mean(losses), index + 1, "|", color="black", markersize=14)
     whole.set(title="Validation loss: mean ± one deviation", xlabel="step")
     zoom.set(title="The last steps", xlabel="step")
     timed.set(title="Against time", xlabel="training time, s")

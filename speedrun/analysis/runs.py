@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from speedrun.errors import Refusal
-from speedrun.logs.logfile import DIVERGED, Start, digest, read_starts
+from speedrun.logs.logfile import Start, StepLine, digest, has_diverged, read_starts, step_line
 from speedrun.logs.metrics import read_metrics
 from speedrun.paths import user_path
 
-STEP_LINE = re.compile(r"step:(\d+)/(\d+) .*?\btrain_time:(\d+\.?\d*)(ms|s)\b")
-VAL_LOSS = re.compile(r" val_loss:(-?(?:\d+\.?\d*|nan|inf))(?!\S)")
 PEAK = re.compile(r"^peak memory (?:allocated|consumption): (\d+) MiB|^step:\d.* peak_mib:(\d+\.?\d*)")
 END_OF_CODE = re.compile(r"^={100}$", re.MULTILINE)  # in the speedrun's logs
 SEED_IN_NAME = re.compile(r"[/_-]?seed[_=-]?\d+| #\d+$")
@@ -35,7 +33,7 @@ class Run:
     val_loss: dict[int, float] = field(default_factory=dict)  # by step
     seconds: dict[int, float] = field(default_factory=dict)
     peak_mib: float | None = None
-    diverged: bool = False
+    diverged: bool = False  # as marked in its log
 
     def add(self, row: dict[str, Any]) -> None:
         if "val_loss" in row:
@@ -54,6 +52,16 @@ class Run:
             self.recipe[name] = before if str(before).split(" then ")[-1] == str(now) else f"{before} then {now}"
 
     @property
+    def sample(self) -> int | str:
+        """What it shares only with repeats of itself."""
+        return self.name if self.seed is None else self.seed
+
+    @property
+    def last_step(self) -> int:
+        """That of its last validation."""
+        return max(self.val_loss)
+
+    @property
     def step_ms(self) -> float | None:
         """The median, which a few slow steps do not move."""
         each = [1000 * (t - t0) / (step - step0) for (step0, t0), (step, t) in pairwise(sorted(self.seconds.items()))]
@@ -66,19 +74,34 @@ class Group:
 
     name: str
     runs: list[Run]
+    by_last_loss: bool = False  # for runs that end on the clock: all count, each at the step where it ended
 
     @property
     def step(self) -> int:
-        return max(max(run.val_loss) for run in self.runs)
+        return max(run.last_step for run in self.runs)
 
     @property
     def counted(self) -> list[Run]:
         step = self.step
-        return [run for run in self.runs if step in run.val_loss]
+        return [run for run in self.runs if self.by_last_loss or step in run.val_loss]
+
+    @property
+    def left_out(self) -> list[Run]:
+        return [] if self.by_last_loss else [run for run in self.runs if self.step not in run.val_loss]
+
+    @property
+    def diverged(self) -> bool:
+        """Then the runs that are left would flatter the group, so no claim is made from them."""
+        return any(run.diverged or not all(map(math.isfinite, run.val_loss.values())) for run in self.runs)
+
+    @property
+    def seeds(self) -> int:
+        """How many stand behind its figures."""
+        return len({run.sample for run in (self.runs if self.diverged else self.counted)})
 
     @property
     def finished(self) -> bool:
-        return all(self.step >= run.steps for run in self.counted)
+        return self.by_last_loss or all(self.step >= run.steps for run in self.counted)
 
     @property
     def val_steps(self) -> list[int]:
@@ -86,10 +109,9 @@ class Group:
 
     def losses(self, step: int | None = None) -> dict[int | str, float]:
         """By seed, at the last step unless told. Repeats of a seed are not independent, so they count as one."""
-        step = self.step if step is None else step
         repeats: dict[int | str, list[float]] = {}
         for run in self.counted:
-            repeats.setdefault(run.name if run.seed is None else run.seed, []).append(run.val_loss[step])
+            repeats.setdefault(run.sample, []).append(run.val_loss[run.last_step if step is None else step])
         return {seed: statistics.mean(losses) for seed, losses in repeats.items()}
 
     def seconds(self, step: int) -> float | None:
@@ -109,10 +131,10 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return statistics.mean(known) if known else None
 
 
-def recipe_of(settings: dict[str, Any], source: dict[str, str]) -> dict[str, Any]:
+def recipe_of(settings: dict[str, Any], source_digests: dict[str, str]) -> dict[str, Any]:
     """All but the seed that makes a run what it is: its settings, and a digest of each source file."""
     recipe = {name: value for name, value in settings.items() if name != "seed" and not BOOKKEEPING.fullmatch(name)}
-    return recipe | {SOURCE + name: digest(text) for name, text in source.items()}
+    return recipe | {SOURCE + name: short for name, short in source_digests.items()}
 
 
 def changes(base: dict[str, Any], other: dict[str, Any]) -> list[str]:
@@ -130,32 +152,53 @@ def _speedrun_recipe(lines: list[str]) -> dict[str, Any]:
     return {SOURCE + "the trainer": digest(parts[0])} if parts else {}
 
 
+def _resumes(start: Start, step: int, before: Start) -> bool:
+    """Whether a start whose first step is this one goes on with the run of the start before it."""
+    same_folder = start.settings.get("out_dir") == before.settings.get("out_dir")
+    return bool(start.settings.get("resume")) and (step > 0 or same_folder)
+
+
+def _falls_back(run: Run, line: StepLine) -> bool:
+    validates_again_at_0 = line.step == 0 and line.val_loss is not None and 0 in run.val_loss
+    return line.step < next(reversed(run.seconds)) or validates_again_at_0
+
+
 def _trials(starts: list[Start]) -> list[Run]:
     """A log's runs. One goes on across the starts that resume it, and another begins where the step falls back."""
     runs: list[Run] = []
-    out_dir = None
+    own_starts: list[Start] = []  # those of the last run
     for start in starts:
-        recipe, first = recipe_of(start.settings, start.source), True
+        recipe = recipe_of(start.settings, start.source_digests)
+        seed = start.settings.get("seed")
+        first = True
         preamble: list[str] = []
-        for line in map(str.strip, start.lines):
-            if match := STEP_LINE.match(line):
-                step, loss = int(match[1]), VAL_LOSS.search(line)
-                if first and runs and start.settings.get("resume") and (step or start.settings["out_dir"] == out_dir):
-                    trains = any(" train_loss:" in line for line in start.lines)
-                    runs[-1].resume(step, recipe if trains else {})
-                    runs[-1].seed = runs[-1].seed if step else start.settings.get("seed")
-                elif first or step < next(reversed(runs[-1].seconds)) or (loss and step == 0 in runs[-1].val_loss):
+        for text in map(str.strip, start.lines):
+            if line := step_line(text):
+                if first and runs and _resumes(start, line.step, own_starts[-1]):
+                    runs[-1].resume(line.step, recipe if start.trained_to is not None else {})
+                    runs[-1].seed = runs[-1].seed if line.step else seed
+                    own_starts.append(start)
+                elif first or _falls_back(runs[-1], line):
                     recipe = recipe if start.settings else _speedrun_recipe(preamble) or recipe
-                    runs.append(Run("", start.settings.get("seed") if first else None, dict(recipe)))
-                row = {"step": step, "train_time_s": float(match[3]) / (1000 if match[4] == "ms" else 1)}
-                runs[-1].add(row | ({"val_loss": loss[1]} if loss else {}))
-                runs[-1].steps, out_dir, first, preamble = int(match[2]), start.settings.get("out_dir"), False, []
-            if (peak := PEAK.match(line)) and runs:
+                    runs.append(Run("", seed if first else None, dict(recipe)))
+                    own_starts = [start]
+                runs[-1].steps = line.steps
+                runs[-1].seconds[line.step] = line.seconds
+                if line.val_loss is not None:
+                    runs[-1].val_loss[line.step] = line.val_loss
+                first = False
+                preamble = []
+            if (peak := PEAK.match(text)) and runs:
                 runs[-1].add({"peak_mib": peak[1] or peak[2]})
-            elif not match:
-                preamble.append(line)
-        if not first:
-            runs[-1].diverged = start.said(DIVERGED) is not None
+            elif not line:
+                preamble.append(text)
+        if first and start.diverged_after_step is not None:  # before it logged a step
+            if not (runs and _resumes(start, start.after_step, own_starts[-1])):
+                runs.append(Run("", seed, recipe, start.settings.get("steps", 0)))
+                own_starts = []
+            own_starts.append(start)
+        if runs:
+            runs[-1].diverged = has_diverged(own_starts)
     return runs
 
 
@@ -177,6 +220,9 @@ def _read(path: Path, name: str) -> list[Run]:
     if not file.is_file():
         raise Refusal(f"{file} does not exist; give a run's out_dir, a folder of runs or a text log")
     runs = [_from_metrics(file)] if file.suffix == ".jsonl" else _trials(read_starts(file))
+    for run in runs:
+        if run.diverged and not run.val_loss:  # at its first validation, and it still counts against its group
+            run.val_loss[0] = math.nan
     runs = [run for run in runs if run.val_loss]
     for number, run in enumerate(runs, 1):
         run.name = name if len(runs) == 1 else f"{name} #{number}"
@@ -218,7 +264,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return read_sets([paths])[0]
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run], by_last_loss: bool = False) -> list[Group]:
     """In order of appearance, and named by what their runs' names have in common."""
     alike: dict[str, list[Run]] = {}
     for run in runs:
@@ -226,7 +272,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     groups = []
     for members in alike.values():
         stems = [SEED_IN_NAME.sub("", run.name).lstrip("/_-") for run in members]
-        groups.append(Group(os.path.commonpath(stems) if len(members) > 1 else members[0].name, members))
+        groups.append(Group(os.path.commonpath(stems) if len(members) > 1 else members[0].name, members, by_last_loss))
     uses = Counter(group.name for group in groups)
     for group in groups:
         if len(group.runs) > 1 and (not group.name or uses[group.name] > 1):

@@ -17,7 +17,7 @@ from speedrun.analysis.runs import changes, recipe_of
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Diverged, Refusal
 from speedrun.hardware import memory
-from speedrun.logs.logfile import DIVERGED, digest, read_starts
+from speedrun.logs.logfile import digest, digests, has_diverged, read_starts
 from speedrun.logs.metrics import read_metrics
 from speedrun.paths import user_path
 from speedrun.state import checkpoints
@@ -47,7 +47,7 @@ class Trial:
         log = self.folder / "log.txt"
         starts = read_starts(log) if log.exists() else []
         if starts and not self.begun():
-            starts = [start for start in starts[-1:] if start.said(DIVERGED)]  # at the very first validation
+            starts = starts[-1:] if has_diverged(starts) else []  # at the very first validation
         if not starts:
             return None
         now = json.loads(json.dumps(asdict(self.settings)))
@@ -56,7 +56,7 @@ class Trial:
             raise Refusal(f"{self.folder} holds a run with {', '.join(found)}; delete it, or use another out_dir")
         if any("val_loss" in row and row["step"] == self.settings.steps for row in self.rows()):
             return "finished"
-        return "diverged" if starts[-1].said(DIVERGED) else None
+        return "diverged" if has_diverged(starts) else None
 
 
 def folder_name(arm: str) -> str:
@@ -116,7 +116,7 @@ def run(
 
 
 def _other_code(trial: Trial, source: snapshot.Source) -> str:
-    files = snapshot.differences(read_starts(trial.folder / "log.txt")[-1].source, source)
+    files = snapshot.differences(read_starts(trial.folder / "log.txt")[-1].source_digests, digests(source))
     return f"; warning: it ran other code in {files}" if files else ""
 
 

@@ -1,21 +1,40 @@
-"""Take a log.txt apart into the starts of its run. It needs no torch."""
+"""Take a log.txt apart into the starts of its run, each with its record. It needs no torch.
+
+A start's record is one JSON object. It stands in the log, so that a log handed over alone is complete, and a log
+only grows, so each `facts:` line adds keys to it. The first two releases wrote no record, so theirs
+comes from sentences.
+"""
 
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_origin, get_type_hints
 
 from speedrun.errors import Refusal
 
 RULE = "=" * 20
 FILE_HEADER = re.compile(rf"^{RULE} ([^\n]+\.py)\n", re.MULTILINE)
-SETTINGS = re.compile(r"^settings: (\{[^\n]*\})$", re.MULTILINE)
+SETTINGS = re.compile(r"^settings: (\{[^\n]*\})[ \t]*$", re.MULTILINE)
 # Logs that are kept together name a file beside them in place of their source.
-SOURCE_FILE = re.compile(r"^source: (source_[0-9a-f]+\.txt)\n", re.MULTILINE)
+SOURCE_FILE = re.compile(r"^source: (source_[0-9a-f]+\.txt)[ \t]*\n", re.MULTILINE)
 FACTS = "facts: "
-DIVERGED = "diverged: "  # opens the last line of a trial whose loss was not finite
+DIVERGED = "diverged: "  # opens the last line of a run whose loss was not finite
+STEP_LINE = re.compile(r"step:(\d+)(?:/(\d+))? .*?\btrain_time:(\d+\.?\d*)(ms|s)\b")
+LOSS = re.compile(r" (train_loss|val_loss):(-?(?:\d+\.?\d*|nan|inf))(?!\S)")
+
+
+class StepLine(NamedTuple):
+    """A line in the speedrun's format, which other trainers write too."""
+
+    step: int
+    steps: int  # as planned; 0 if the line does not say
+    seconds: float
+    train_loss: float | None
+    val_loss: float | None
 
 
 @dataclass(frozen=True)
@@ -25,10 +44,54 @@ class Start:
     source: dict[str, str]  # by file name, the training script first; empty in a copy of the console
     settings: dict[str, Any]  # empty in the log of another trainer
     lines: list[str]
+    source_digests: dict[str, str] = field(default_factory=dict)
+    versions: str = ""
+    torch_version: str = ""
+    hardware: str = ""
+    ranks: int = 1
+    cpu_threads: int | None = None  # they decide the order of a CPU's sums; None on GPUs
+    after_step: int = 0  # that of the checkpoint from which it resumed
+    saved_step: int | None = None  # that of its last checkpoint
+    stopped: bool = False  # by a signal
+    diverged_after_step: int | None = None
+    other_facts: dict[str, object] = field(default_factory=dict)  # whatever else RunLog.note was given
 
-    def said(self, opening: str) -> str | None:
-        """The rest of the first line that opens so."""
-        return next((line.removeprefix(opening) for line in self.lines if line.startswith(opening)), None)
+    @property
+    def trained_to(self) -> int | None:
+        """The last step that it made. Only the step lines can tell, since a start may be killed at any moment."""
+        return max((line.step for line in _step_lines(self.lines) if line.train_loss is not None), default=None)
+
+    @property
+    def finished(self) -> bool:
+        return any(line.step == line.steps and line.val_loss is not None for line in _step_lines(self.lines))
+
+
+# What isinstance must say of each fact. A log may come from anyone, and rebuild puts its counts into a command.
+FACT_TYPES = {
+    name: dict if get_origin(hint) is dict else hint
+    for name, hint in get_type_hints(Start).items()
+    if name not in ("source", "settings", "lines", "other_facts")
+}
+
+
+def step_line(text: str) -> StepLine | None:
+    if not (found := STEP_LINE.match(text.lstrip())):
+        return None
+    step, steps, time, unit = found.groups()
+    seconds = float(time) / (1000 if unit == "ms" else 1)
+    losses = {name: float(value) for name, value in LOSS.findall(text)}
+    return StepLine(int(step), int(steps or 0), seconds, losses.get("train_loss"), losses.get("val_loss"))
+
+
+def has_diverged(starts: Iterable[Start]) -> bool:
+    """Whether one of a run's starts diverged, and no later one has got past that step or to the end."""
+    mark = None
+    for start in starts:
+        if mark is not None and ((start.trained_to or 0) > mark or start.finished):
+            mark = None
+        if start.diverged_after_step is not None:
+            mark = start.diverged_after_step
+    return mark is not None
 
 
 def read_starts(path: Path) -> list[Start]:
@@ -41,7 +104,7 @@ def read_starts(path: Path) -> list[Start]:
     starts = [Start({}, {}, outputs[0].split("\n"))] if outputs[0].strip() else []
     for listing, settings, output in zip(listings, parts[1::2], outputs[1:], strict=False):
         try:
-            starts.append(Start(_files(listing), json.loads(settings), output.split("\n")))
+            starts.append(_start(path, _files(listing), json.loads(settings), output.split("\n")))
         except json.JSONDecodeError:
             raise Refusal(f"{path} has a settings: line that is not JSON; use the log as it was written") from None
     return starts
@@ -63,6 +126,46 @@ def digest(text: str) -> str:
 
 def digests(source: dict[str, str]) -> dict[str, str]:
     return {name: digest(text) for name, text in source.items()}
+
+
+def _step_lines(lines: list[str]) -> Iterable[StepLine]:
+    return filter(None, map(step_line, lines))
+
+
+def _start(path: Path, source: dict[str, str], settings: dict[str, Any], lines: list[str]) -> Start:
+    record: dict[str, Any] = {}
+    for line in lines:
+        if line.startswith(FACTS):
+            with suppress(TypeError, ValueError):  # a kill or a full disk may leave half a line
+                record |= json.loads(line.removeprefix(FACTS))
+    if record.pop("settings", None) is None:
+        record = _record_from_sentences(source, lines) | record
+    known = {name: record.pop(name) for name in FACT_TYPES if name in record}
+    for name, value in known.items():
+        if not isinstance(value, FACT_TYPES[name]):
+            raise Refusal(f"{path} has a facts: line where {name} is {value!r}; use the log as it was written")
+    return Start(source, settings, lines, **known, other_facts=record)
+
+
+def _record_from_sentences(source: dict[str, str], lines: list[str]) -> dict[str, Any]:
+    """For the logs of the first two releases, and for a copy of the console."""
+    text = "\n".join(line.rstrip() for line in lines)
+    record: dict[str, Any] = {"source_digests": digests(source), "stopped": "\nstopped after step " in text}
+    for name, kind, pattern in [
+        ("versions", str, r"^versions: (.*)"),
+        ("torch_version", str, r"^versions: .*\btorch ([^\s,]+)"),
+        ("hardware", str, r"^hardware: (.*)"),
+        ("ranks", int, r"^hardware: ([0-9]+) x "),
+        ("cpu_threads", int, r"^hardware: [0-9]+ x CPU \(.*?, ([0-9]+) of "),
+        ("after_step", int, r"^resuming after step ([0-9]+)"),
+        ("saved_step", int, r"^saved .*checkpoint_([0-9]+)\.pt$"),
+    ]:
+        if found := re.findall(pattern, text, re.MULTILINE):
+            record[name] = kind(found[-1])
+    if f"\n{DIVERGED}" in text:
+        steps = [line.step for line in _step_lines(lines)]
+        record["diverged_after_step"] = max(steps, default=record.get("after_step", 0))
+    return record
 
 
 def _read(path: Path) -> str:

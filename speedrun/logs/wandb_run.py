@@ -13,7 +13,7 @@ from typing import Any
 
 from speedrun.analysis.runs import recipe_of
 from speedrun.errors import one_line
-from speedrun.logs.logfile import digest
+from speedrun.logs.logfile import digest, digests
 from speedrun.logs.metrics import read_metrics
 from speedrun.snapshot import Source
 
@@ -42,7 +42,7 @@ def under_agent(settings: Any) -> Any:
 
 def arm_of(settings: Any, source: Source) -> str:
     """A name that runs share if they differ only in seed: their cache, what is not the default, and a digest of all."""
-    recipe = recipe_of(asdict(settings), source)
+    recipe = recipe_of(asdict(settings), digests(source))
     named = (name for name in recipe_of(asdict(settings), {}) if name not in {*UNNAMED, "ffn_cache"})
     changed = [f"{name}={recipe[name]}" for name in named if recipe[name] != getattr(type(settings), name, None)]
     return " ".join([settings.ffn_cache, *changed, digest(ascii(sorted(recipe.items())))[:6]])

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 from speedrun import optimizing, ranks, snapshot
 from speedrun.errors import Refusal, require_finite
 from speedrun.logs import wandb_run
-from speedrun.logs.logfile import read_starts
+from speedrun.logs.logfile import Start, read_starts
 from speedrun.paths import user_path
 from speedrun.state import checkpoints
 from speedrun.state.optimizer_state import OptimizerState
@@ -65,10 +64,16 @@ def _require_unused(out_dir: Path) -> None:
         raise Refusal(f"out_dir {out_dir} holds a run; pass --resume true to continue it, or another --out_dir")
 
 
+def _starts_that_saved(out_dir: Path) -> list[Start]:
+    """Rank 0 may be adding this start to the log, which has saved nothing yet."""
+    log = out_dir / "log.txt"
+    starts = read_starts(log) if log.is_file() else []
+    return [start for start in starts if start.saved_step is not None]
+
+
 def _require_never_saved(out_dir: Path, as_written: str) -> None:
     """Starting again is for a job killed before its first save, not for one whose checkpoints are elsewhere."""
-    log = out_dir / "log.txt"
-    if has_rows(out_dir) and log.is_file() and re.search(rb"\nsaved .*checkpoint_\d+\.pt\r?\n", log.read_bytes()):
+    if has_rows(out_dir) and _starts_that_saved(out_dir):
         raise Refusal(
             f"out_dir {out_dir} holds a run whose checkpoints are gone; put one back, or pass another --out_dir"
         )
@@ -77,9 +82,9 @@ def _require_never_saved(out_dir: Path, as_written: str) -> None:
 
 
 def _logged_source(out_dir: Path) -> dict[str, str]:
-    """For the first release's checkpoints, which hold no digests. Rank 0 may be adding this start to the log."""
-    starts = read_starts(out_dir / "log.txt") if (out_dir / "log.txt").is_file() else []
-    return next((snapshot.digests(start.source) for start in reversed(starts) if start.said("saved ")), {})
+    """For the first release's checkpoints, which hold no digests."""
+    starts = _starts_that_saved(out_dir)
+    return snapshot.digests(starts[-1].source) if starts else {}
 
 
 def starting_point(

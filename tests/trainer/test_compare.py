@@ -163,6 +163,53 @@ def test_unfinished_repeated_and_diverged_runs_are_named(report, tmp_path):
     assert "\nc 2 300 nan" in out and "No verdict: a run's loss is not finite" in out
 
 
+@pytest.mark.parametrize(
+    "mark", ["diverged: the training loss is nan at step 151", 'facts: {"diverged_after_step": 150}']
+)
+def test_no_claim_is_made_from_the_seeds_that_did_not_diverge(report, tmp_path, mark):
+    arm(tmp_path / "a", DENSE)
+    lucky = arm(tmp_path / "b", [3.0, 3.1], muon_lr=1)
+    start(lucky / "seed2", {0: 10.8, 150: 3.2}, seed=2, muon_lr=1)
+    assert "does not count b/seed2" in report(tmp_path)
+    with (lucky / "seed2/log.txt").open("a") as log:
+        print(mark, file=log)
+    for flags in ([], ["--last"]):
+        out = report(tmp_path, *flags)
+        assert "\nb 3 " in out and " nan - diverged\n" in out and "No verdict: b/seed2 diverged." in out
+        assert "left out" not in out and "it wins" not in out
+
+
+def test_a_loss_that_is_null_is_not_finite_and_voids_an_earlier_claim(report, tmp_path):
+    start(tmp_path / "a", {0: 10.8, 150: 3.0})
+    with (tmp_path / "a/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 300, "val_loss": null, "peak_mib": null}\n{"step": 300, "mine": 1.0}\n')
+    assert "\na 1 300 nan - diverged" in report(tmp_path / "a")
+
+
+def test_runs_that_end_on_the_clock_are_compared_by_their_last_loss(tmp_path, capsys):
+    for name, finals in (("a", DENSE), ("b", OTHER)):
+        first = "step:0 val_loss:10.8 train_time:0s\n" if name == "a" else ""
+        for seed, loss in enumerate(finals):
+            last = f"step:{900 + 7 * seed + 500 * (name == 'b')} val_loss:{loss} train_time:300s\n"
+            (tmp_path / f"{name}{seed}.txt").write_text(f"lr = {name}\n{'=' * 100}\n{first}{last}")
+    words = [*map(str, sorted(tmp_path.iterdir())), "--plot", str(tmp_path / "a.png"), "--target", "3.92"]
+    compare.main(words)
+    assert "pass --last" in capsys.readouterr().out
+    compare.main([*words, "--last"])
+    out = " ".join(capsys.readouterr().out.split())
+    assert "4 900-921 3.92833 0.00419 no" in out and "3 1400-1414 3.91003 0.00880 at the end" in out
+    assert "-0.01829 at each run's last validation (95% interval -0.03700 to +0.00042, unpaired)" in out
+    assert "it scores +0.0239" in out and "left out" not in out  # 0.01829 / sqrt(1/4 + 1/3), and nothing for steps
+
+
+def test_spaces_at_the_ends_of_lines_lose_nothing(tmp_path):
+    start(tmp_path, {0: 10.8, 300: 4.0}, seed=5)
+    before = compare.read_runs([tmp_path])
+    log = tmp_path / "log.txt"
+    log.write_text(log.read_text().replace("}\n", "} \t\n").replace("ms\n", "ms \n"))
+    assert compare.read_runs([tmp_path]) == before and before[0].seed == 5
+
+
 def test_every_trial_of_a_log_is_read(report, tmp_path):
     extra = " val_avg_loss:9.1 val_ema_loss:9.2 train_time"
     for name, code, finals in (("1", "lr = 1", DENSE[:3]), ("2", "lr = 1", DENSE[3:]), ("3", "lr = 2", OTHER)):

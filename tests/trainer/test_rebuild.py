@@ -112,8 +112,8 @@ def test_settings_stay_text_and_the_run_stays_in_its_folder(tmp_path):
 def test_only_the_starts_that_led_to_the_last_step_count(tmp_path, log, expected):
     (tmp_path / "log.txt").write_text(log)
     parts = rebuild.parts_of(logfile.read_starts(tmp_path / "log.txt"))
-    assert [(part.after_step, part.start.settings["lr"]) for part in parts] == expected
-    assert all(part.start.source == SOURCE for part in parts)
+    assert [(part.after_step, part.settings["lr"]) for part in parts] == expected
+    assert all(part.source == SOURCE for part in parts)
     command = rebuild.command_of(parts)
     assert "OMP_NUM_THREADS=3" in command and ("--nproc_per_node=2" in command) == ("2 x CPU" in log)
 

@@ -32,7 +32,8 @@ class StandInWandb(BaseHTTPRequestHandler):
         if self.path == "/graphql" and not server.down:
             answer = {"data": self.answer(**json.loads(text))}
         elif self.path.endswith("/file_stream") and not server.down:
-            chunk = json.loads(text).get("files", {}).get("wandb-history.jsonl", {})
+            server.posts.append(json.loads(text))
+            chunk = server.posts[-1].get("files", {}).get("wandb-history.jsonl", {})
             server.rows += map(json.loads, chunk.get("content", ()))
         content = json.dumps(answer).encode()
         self.send_response(503 if server.down else 200)
@@ -71,6 +72,7 @@ def server(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), StandInWandb)
     server.socket.listen(256)  # the files of the code come all at once
     server.runs, server.rows, server.files, server.down, server.fails_from = [], [], [], False, "never fails"
+    server.posts = []
     url = f"http://127.0.0.1:{server.server_port}"
     variables = {"BASE_URL": url, "API_KEY": "0" * 40, "ERROR_REPORTING": "false", "X_DISABLE_MACHINE_INFO": "true"}
     variables |= {"X_DISABLE_STATS": "true", "X_STATS_COREWEAVE_METADATA_BASE_URL": url}
@@ -151,6 +153,17 @@ def test_wandbs_own_agent_drives_the_trainer(tmp_path, server):
     assert "muon_lr=1e-05" in run["jobType"] and checkpoints.newest(folder)[0]["wandb_id"] == "abc123"
     assert losses(server.rows) == toy.losses({"out_dir": folder}) and server.rows[1]["lr"] == 1e-05
     assert "code/train_gpt.py" in server.files and "warning" not in result.stdout
+
+
+def test_a_stopped_run_asks_to_be_requeued_and_does_not_report_success(tmp_path, server):
+    settings = toy.tiny_run(tmp_path, steps=10**5, repeat_data=True, wandb="online")
+    process = toy.start_training(settings, env=server.env)
+    metrics = tmp_path / "run/metrics.jsonl"
+    toy.wait_for(lambda: metrics.exists() and "train_loss" in metrics.read_text(), process)
+    process.terminate()
+    assert toy.finish(process).returncode == 143
+    assert any(post.get("preempting") for post in server.posts)
+    assert [post["exitcode"] for post in server.posts if post.get("complete")] == [1]
 
 
 def test_a_run_ends_when_the_server_fails_on_the_way_and_the_printed_command_sends_it(tmp_path, server):
