@@ -20,9 +20,10 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import train_gpt
@@ -32,6 +33,8 @@ from speedrun.config import as_flags, read_settings
 from speedrun.data import batches
 from speedrun.errors import Refusal
 from speedrun.hardware import machine, memory
+from speedrun.paths import user_path
+from speedrun.state import checkpoints
 from train_gpt import Settings
 
 __all__ = ["sweep"]
@@ -53,6 +56,19 @@ def check(planned: Sequence[trials.Trial], rank_count: int) -> None:
         settings.microbatch_rows(rank_count)
         batches.plan_batches(settings.train_files, settings.batch_tokens, settings.steps, settings.repeat_data)
         batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
+    check_initial_weights(planned)
+
+
+def check_initial_weights(planned: Sequence[trials.Trial]) -> None:
+    """Load each arm's init_from into its model, unless no trial will read it or an earlier trial writes it."""
+    checked: set[str] = set()
+    for number, trial in enumerate(planned):
+        if not trial.settings.init_from or trial.arm in checked or checkpoints.listed(trial.folder):
+            continue
+        checked.add(trial.arm)
+        weights = user_path(trial.settings.init_from).resolve()
+        if not any(weights.is_relative_to(earlier.folder.resolve()) for earlier in planned[:number]):
+            train_gpt.build_model(replace(trial.settings, microbatch_seqs=1), torch.device("cpu"))
 
 
 def run(planned: Sequence[trials.Trial], store: dist.Store) -> int:

@@ -1,4 +1,4 @@
-"""Read a flat dataclass of settings: its defaults, then a TOML file (--config), then flags."""
+"""Read a flat dataclass of settings: its defaults, then each TOML file (--config) in turn, then flags."""
 
 import argparse
 import dataclasses
@@ -9,6 +9,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from speedrun.errors import Refusal
@@ -30,9 +31,9 @@ def read_settings(cls: type[T], argv: Sequence[str] | None = None) -> T:
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints = get_type_hints(cls)
     flags = _read_flags(fields, sys.modules[cls.__module__].__doc__, argv)
-    path = flags.pop("config", None)
+    layers = [(path, _read_toml(path)) for path in flags.pop("config", []) if path]
     values = {}
-    for origin, given in ((str(path), _read_toml(path) if path else {}), ("the command line", flags)):
+    for origin, given in [*layers, ("the command line", flags)]:
         for name, value in given.items():
             if name not in fields:
                 raise Refusal(f"unknown setting {name} in {origin}; {_suggestion(name, fields)}")
@@ -48,8 +49,8 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     return [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
 
 
-def _read_flags(fields: dict[str, dataclasses.Field], about: str | None, argv: Sequence[str] | None) -> dict[str, str]:
-    """The flags that were given, as text."""
+def _read_flags(fields: dict[str, dataclasses.Field], about: str | None, argv: Sequence[str] | None) -> dict[str, Any]:
+    """The flags that were given, as text, and under `config` the list of files."""
     parser = argparse.ArgumentParser(
         usage="%(prog)s [--config FILE] [--SETTING VALUE ...]",
         description=about,
@@ -58,7 +59,9 @@ def _read_flags(fields: dict[str, dataclasses.Field], about: str | None, argv: S
         allow_abbrev=False,
         exit_on_error=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="TOML file of settings; flags override it")
+    parser.add_argument(
+        "--config", action="append", metavar="FILE", help="TOML file of settings; later files and flags override it"
+    )
     for name, field in fields.items():
         default = "" if field.default is dataclasses.MISSING else f" (default: {field.default!r})"
         parser.add_argument(
@@ -89,20 +92,14 @@ def _read_toml(path: str) -> dict[str, Any]:
 
 def _convert(field: dataclasses.Field, hint: Any, value: Any, origin: str) -> Any:
     problem = f"{field.name} is {value!r} in {origin}; it must be"
-    if hint is str and isinstance(value, str):
-        return value  # never parsed, so that "{x}" or "null" stays text
-    import jsonargparse  # here, so that a program that makes its settings itself can do without it
-
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=hint)
     try:
-        result = parser.parse_object({"value": value}).value
-    except jsonargparse.ArgumentError:
+        result = _typed(value, hint)
+    except (TypeError, ValueError):
         raise Refusal(f"{problem} {_describe(hint)}") from None
-    if (result is None and type(None) not in get_args(hint)) or (
-        isinstance(result, float) and not math.isfinite(result)
-    ):
+    if isinstance(result, float) and not math.isfinite(result):
         raise Refusal(f"{problem} {_describe(hint)}")
+    if result is None:
+        return None
     least, most, below = map(field.metadata.get, ("least", "most", "below"))
     if least is not None and result < least:
         raise Refusal(f"{problem} at least {least}")
@@ -111,6 +108,27 @@ def _convert(field: dataclasses.Field, hint: Any, value: Any, origin: str) -> An
     if below is not None and result >= below:
         raise Refusal(f"{problem} below {below}")
     return result
+
+
+def _typed(value: object, hint: Any) -> Any:
+    """Text is read as the type asks. Any other value, which came from a file, must have the type already."""
+    if hint is str and isinstance(value, str):
+        return value  # never parsed, so that "{x}" or "null" stays text
+    # Imported here, so that a program that makes its settings itself can do without them.
+    import yaml
+    from pydantic import TypeAdapter
+
+    adapter = TypeAdapter(hint)
+    if not isinstance(value, str):
+        return adapter.validate_json(json.dumps(value), strict=True)  # in JSON, a list may stand for a tuple
+    with suppress(ValueError):
+        return adapter.validate_json(value, strict=True)  # as as_flags writes it
+    if not value.lstrip().startswith(("[", "{")):
+        return adapter.validate_python(value)  # such as False, .5 or dense
+    try:
+        return adapter.validate_python(yaml.load(value, yaml.BaseLoader))  # splits [a, b], and leaves the items as text
+    except yaml.YAMLError as error:
+        raise ValueError(value) from error
 
 
 def _describe(hint: Any) -> str:

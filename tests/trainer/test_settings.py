@@ -3,7 +3,7 @@ from typing import Literal
 
 import pytest
 
-from speedrun.config import read_settings
+from speedrun.config import as_flags, read_settings
 from speedrun.data import fineweb
 from speedrun.errors import Refusal
 from train_gpt import Settings
@@ -20,6 +20,35 @@ def test_flags_override_the_file_wherever_they_stand(tmp_path):
     path.write_bytes(b"\xef\xbb\xbfsteps = 7\r\n\r\nseed = 3\r\narena_density = 1\r\nlean = false\r\n")
     settings = read_settings(Settings, ["--steps", "9", "--config", str(path), "--lean=true"])
     assert settings == Settings(steps=9, seed=3, arena_density=1.0, lean=True)
+
+
+def test_a_later_config_file_overrides_an_earlier_one_and_keeps_the_rest(tmp_path):
+    (tmp_path / "a.toml").write_text("steps = 7\nseed = 3\nnum_layers = 2")
+    (tmp_path / "b.toml").write_text("steps = 8\nseed = 4")
+    flags = ["--seed", "5", "--config", str(tmp_path / "a.toml"), f"--config={tmp_path}/b.toml"]
+    assert read_settings(Settings, flags) == Settings(num_layers=2, steps=8, seed=5)
+
+
+@pytest.mark.parametrize(
+    ("hint", "text", "value"),
+    [
+        (float, "1e-05", 1e-05),
+        (float, "1", 1.0),
+        (float, ".5", 0.5),
+        (int, "524_288", 524288),
+        (bool, "False", False),
+        (Literal[1, 2], "2", 2),
+        (int | str, "3", 3),
+        (str | None, "3", "3"),
+        (int | None, "null", None),
+        (tuple[tuple[int, float], ...], "[[1, .5]]", ((1, 0.5),)),
+        (list[str], "[a.b=3, c]", ["a.b=3", "c"]),
+    ],
+)
+def test_a_setting_of_the_users_own_is_read_by_its_type(hint, text, value):
+    own = dataclasses.make_dataclass("Own", [("mine", hint)], namespace={"__module__": __name__})
+    for flags in (["--mine", text], as_flags({"mine": value})):
+        assert repr(read_settings(own, flags).mine) == repr(value)
 
 
 @pytest.mark.parametrize("text", ["123", "null", "true", "{a: b}", "[x]", "né #1"])
@@ -69,6 +98,7 @@ def test_bad_flags(refusal, flags, words):
         (b"steps = 2.5", "a whole number"),
         (b"lean = 1", "true or false"),
         (b"out_dir = 5", "text in quotes"),
+        (b"out_dir = 2026-01-02", "text in quotes"),
         (b"ffn_cache = dense", "line 1"),
         ("steps = 2".encode("utf-16"), "not UTF-8"),
     ],

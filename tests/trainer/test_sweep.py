@@ -3,6 +3,7 @@
 import functools
 import gc
 import shlex
+import shutil
 import signal
 import sys
 import weakref
@@ -130,8 +131,33 @@ def test_arms_from_python_and_from_config_files(tmp_path, run_sweep, monkeypatch
     monkeypatch.chdir(tmp_path)
     for name, rate in (("a", 0.011), ("b", 0.012)):
         (tmp_path / f"{name}.toml").write_text(f'muon_lr = {rate}\nout_dir = "elsewhere"')
-    run_sweep(settings, "--grid", "config", "a.toml", "b.toml")
-    assert toy.rows({"out_dir": tmp_path / "run/config=b.toml/seed0"})[1]["lr"] == 0.012
+    (tmp_path / "base.toml").write_text("muon_lr = 1.0\nwarmup_steps = 2")
+    run_sweep(settings, "--config", "base.toml", "--grid", "config", "a.toml", "b.toml")
+    assert toy.rows({"out_dir": tmp_path / "run/config=b.toml/seed0"})[1]["lr"] == 0.012 / 2
+
+
+def test_initial_weights_are_checked_for_every_arm_that_will_read_them(tmp_path, run_sweep):
+    settings = toy.tiny_run(tmp_path, steps=1)
+    arms = {"first": {}, "second": {"init_from": str(tmp_path / "run/first/seed0")}}
+    assert sweep.sweep(train_gpt.Settings(**settings), arms, [0]) == 0
+
+    later = settings | {"init_from": tmp_path / "run/second/seed0", "out_dir": tmp_path / "later"}
+    assert "num_layers is 2, but" in run_sweep(later, "--grid", "num_layers", 1, 2, code=1)
+    assert not (tmp_path / "later").exists()
+    run_sweep(later)
+    shutil.rmtree(tmp_path / "run")
+    assert "has finished" in run_sweep(later)
+
+
+def test_a_seed_that_diverges_at_its_first_validation_counts_against_its_arm(tmp_path, run_sweep, verdict_after):
+    settings = toy.tiny_run(tmp_path, steps=1)
+    weights = train_gpt.build_model(train_gpt.Settings(**settings), toy.CPU).state_dict()
+    torch.save(weights, tmp_path / "good.pt")
+    weights["proj.weight"].fill_(torch.nan)
+    torch.save(weights, tmp_path / "bad.pt")
+    words = ["--grid", "init_from", tmp_path / "good.pt", tmp_path / "bad.pt"]
+    assert "No verdict: " in verdict_after(run_sweep(settings, *words))
+    assert "seed0 has diverged" in run_sweep(settings, *words)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +168,7 @@ def test_arms_from_python_and_from_config_files(tmp_path, run_sweep, monkeypatch
         ("--grid muon_lr=0.1,0.2", "has no values"),
         ("--grid seed 0 1", "as in --seeds 0 1 2"),
         ("--seeds -1", "whole number from 0"),
+        ("--grid init_from RUN.pt", "run.pt"),
         ("--grid steps 2 99", "too little for 99"),
         ("--grid muon_lr 0.1 0.2 --out_dir RUN/{seed}", "gives two trials one folder"),
         (" ".join(f"--grid {name}_lr 1 2 3 4 5 6" for name in ("muon", "head", "embed", "vector")), "1,296 trials"),
