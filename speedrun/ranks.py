@@ -1,7 +1,8 @@
 """The process group, and the collectives that are not the optimizer's.
 
 There is always a group, even for one process, so a single GPU runs most of the NCCL calls that many do, and a CPU
-runs them on gloo.
+runs them on gloo. Several ranks also have a side group on gloo, for small numbers and for anything pickled. What
+travels there takes no GPU memory and does not wait for the GPU.
 
 NCCL wants every rank to make the same calls in the same order, on contiguous tensors of the same size on its own
 device. Nothing here depends on a rank's data, speed or arena misses.
@@ -32,6 +33,7 @@ BACKSTOP_SECONDS = 30  # the process group's own timeout names nobody, so it com
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # newer torch warns of this name
 _job: tuple[dist.Store, int] | None = None  # while joined: the job's store, and the number of this start
+_side_group: dist.ProcessGroup | None = None  # while joined with other ranks
 
 
 def rank() -> int:
@@ -67,7 +69,7 @@ def own_device() -> torch.device:
 @contextmanager
 def joined(device: torch.device, store: dist.Store | None = None, timeout: int = 600) -> Iterator[None]:
     """Be in the process group. If a rank keeps the others waiting for `timeout` seconds, they name it and exit."""
-    global _job
+    global _job, _side_group
     job = meet() if store is None else store
     start = rendezvous.next_start(job, rank(), count(), timeout)
     fresh = dist.PrefixStore(f"start {start}", job)
@@ -79,13 +81,17 @@ def joined(device: torch.device, store: dist.Store | None = None, timeout: int =
 
     try:
         _job = job, start
-        with watchdog.watching(fresh, rank(), count(), timeout, give_up):
+        with watchdog.watching(fresh, rank(), count(), timeout, collectives_started, give_up):
             if device.type == "cuda":
                 device = torch.device("cuda", local_rank() if device.index is None else device.index)
                 torch.cuda.set_device(device)
                 dist.init_process_group("nccl", device_id=device, **group)
             else:
-                dist.init_process_group("gloo", **group)
+                with _connecting_gloo():
+                    dist.init_process_group("gloo", **group)
+            if count() > 1:
+                with _connecting_gloo():
+                    _side_group = dist.new_group(backend="gloo", timeout=group["timeout"])
             yield
     except BaseException:
         if count() == 1 and dist.is_initialized():  # with more, it may wait for collectives that will never finish
@@ -93,7 +99,28 @@ def joined(device: torch.device, store: dist.Store | None = None, timeout: int =
         raise
     finally:
         _job = None
+    _side_group = None  # not after a failure, since freeing a group waits for its collectives
     dist.destroy_process_group()
+
+
+@contextmanager
+def _connecting_gloo() -> Iterator[None]:
+    """By default gloo listens at the address of the host's name, which other nodes often cannot reach."""
+    try:
+        yield
+    except dist.DistError:  # from the store, so another rank is missing
+        raise
+    except RuntimeError as error:
+        raise Refusal(
+            f"gloo cannot connect the ranks ({one_line(error)}); "
+            "set GLOO_SOCKET_IFNAME to a network interface that all nodes share, or to lo on one node"
+        ) from None
+
+
+def collectives_started() -> int:
+    """By this rank in both groups, with those of an edited optimizer."""
+    groups = [group for group in (dist.group.WORLD, _side_group) if group is not None]
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
 
 
 def remember(fact: str) -> None:
@@ -150,12 +177,14 @@ def _exit(store: dist.Store, message: str, code: int) -> NoReturn:
     sys.exit(code)
 
 
-def gather(values: Iterable[float], device: torch.device) -> Tensor:
-    """A few numbers from every rank, as [ranks, values] float64 on the CPU. Waits for the device."""
-    mine = torch.tensor(list(values), dtype=torch.float64, device=device)
+def gather(values: Iterable[float], device: torch.device | None = None) -> Tensor:
+    """A few numbers from every rank, as [ranks, values] float64 on the CPU. It waits for hosts, not for GPUs."""
+    mine = torch.tensor(list(values), dtype=torch.float64, device="cpu")
+    if count() == 1:
+        return mine[None]
     everyone = mine.new_empty(count() * len(mine))
-    _all_gather(everyone, mine)
-    return everyone.view(count(), -1).cpu()
+    _all_gather(everyone, mine, group=_side_group)
+    return everyone.view(count(), -1)
 
 
 def gather_stack(mine: Tensor, total: int) -> Tensor:
@@ -171,7 +200,7 @@ def gather_objects(mine: Any) -> list[Any]:
     """Something that pickles from every rank, with its tensors on the CPU. It is slow, so not for a step."""
     everyone = [on_cpu(mine)] * count()
     if count() > 1:
-        dist.all_gather_object(everyone, everyone[0])
+        dist.all_gather_object(everyone, everyone[0], group=_side_group)
     return everyone
 
 

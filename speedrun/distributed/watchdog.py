@@ -17,7 +17,14 @@ LEFT = b"left"
 
 
 @contextmanager
-def watching(store: dist.Store, rank: int, count: int, timeout: float, fail: Callable[[str], None]) -> Iterator[None]:
+def watching(
+    store: dist.Store,
+    rank: int,
+    count: int,
+    timeout: float,
+    collectives_started: Callable[[], int],
+    fail: Callable[[str], None],
+) -> Iterator[None]:
     """While the block runs, another thread calls `fail` with a line that names the ranks that are `timeout` late."""
     if count == 1:
         yield
@@ -25,7 +32,8 @@ def watching(store: dist.Store, rank: int, count: int, timeout: float, fail: Cal
     done = threading.Event()
     # A connection serves one request at a time, and the main thread's may be waiting for a key.
     own_connection = store.clone()  # type: ignore[attr-defined]
-    thread = threading.Thread(target=_watch, args=(own_connection, rank, count, timeout, fail, done), daemon=True)
+    arguments = own_connection, rank, count, timeout, collectives_started, fail, done
+    thread = threading.Thread(target=_watch, args=arguments, daemon=True)
     thread.start()
     try:
         yield
@@ -34,14 +42,14 @@ def watching(store: dist.Store, rank: int, count: int, timeout: float, fail: Cal
         thread.join(timeout=10)
 
 
-def collectives_started() -> int:
-    """It counts those of an edited optimizer too."""
-    group = dist.group.WORLD
-    return group._get_sequence_number_for_group() if group else 0  # type: ignore[attr-defined]
-
-
 def _watch(
-    store: dist.Store, rank: int, count: int, timeout: float, fail: Callable[[str], None], done: threading.Event
+    store: dist.Store,
+    rank: int,
+    count: int,
+    timeout: float,
+    collectives_started: Callable[[], int],
+    fail: Callable[[str], None],
+    done: threading.Event,
 ) -> None:
     # Time is counted in this thread's own beats, so that a job that is suspended as a whole accuses nobody.
     period, host = min(1.0, timeout / 4), socket.gethostname()

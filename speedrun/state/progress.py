@@ -135,7 +135,7 @@ class State:
         self._before_passes: tuple[int, dict[str, Tensor]] = (at.step, {})
 
         step = saved["step"] if saved else -1
-        if (ranks.gather([step], self._device) != step).any():
+        if (ranks.gather([step]) != step).any():
             raise Refusal(
                 f"the ranks found different checkpoints in {settings.out_dir}; put out_dir where every node sees it"
             )
@@ -177,7 +177,7 @@ class State:
         if ranks.rank() == 0:
             state["model"] = {name: value.cpu() for name, value in self._model.state_dict().items()}
             path = checkpoints.save(user_path(self._settings.out_dir), state, self._settings.keep_checkpoints)
-        ranks.gather([0], self._device)  # torchrun would end rank 0 if another rank left while it writes
+        ranks.gather([0])  # torchrun would end rank 0 if another rank left while it writes
         return path
 
     @torch.no_grad()

@@ -4,8 +4,6 @@ import os
 import signal
 import time
 
-import torch
-
 import train_gpt
 from speedrun import ranks
 from speedrun.state import progress
@@ -17,7 +15,7 @@ save = progress.State.save
 def save_and_fail(state):
     start = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     fault = FAULTS[start] if start < len(FAULTS) and ranks.rank() != start % 2 else ""
-    path = save(state) if start else ranks.gather([0], torch.device("cpu"))
+    path = save(state) if start else ranks.gather([0])
     if fault == "stuck":
         time.sleep(300)
     elif fault:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from speedrun import ranks
-from speedrun.distributed import rendezvous, watchdog
+from speedrun.distributed import rendezvous
 from speedrun.errors import Refusal
 
 import failing_trainer
@@ -72,6 +72,8 @@ def test_ranks_that_come_before_rank_0_pass_over_the_starts_of_the_dead():
 
 def test_the_watchdog_sees_collectives(device):
     with ranks.joined(torch.device(device)):
-        before = watchdog.collectives_started()
-        ranks.gather([0], torch.device(device))
-        assert watchdog.collectives_started() == before + 1
+        before = ranks.collectives_started()
+        assert ranks.gather([3, 4]).tolist() == [[3, 4]] and ranks.gather_objects("mine") == ["mine"]
+        assert ranks.collectives_started() == before  # one rank has nobody to ask
+        dist.all_reduce(torch.zeros(1, device=device))
+        assert ranks.collectives_started() == before + 1
