@@ -11,6 +11,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NCCL_OUT_OF_MEMORY = ("Failed to CUDA calloc", "Failed to CUDA malloc", "out of memory")
+
+# By words of NCCL's own messages. The first that fits counts.
+_NCCL_CURES = {
+    ("/dev/shm", "shared memory"): "enlarge /dev/shm, as docker's --shm-size=1g does, or set NCCL_SHM_DISABLE=1",
+    NCCL_OUT_OF_MEMORY: "it is out of GPU memory, so end other programs on the card, or set a lower memory_cap_gb",
+    ("Duplicate GPU",): "give each rank its own GPU, with --nproc_per_node and CUDA_VISIBLE_DEVICES",
+    ("Call to ibv_",): "let InfiniBand lock memory with ulimit -l unlimited, or set NCCL_IB_DISABLE=1",
+    ("no socket interface", "socketStartConnect", "socketPollConnect"): (
+        "if all ranks are alive, set NCCL_SOCKET_IFNAME to a network interface that all nodes share"
+    ),
+    ("remote process exited", "Connection closed", "Connection reset"): (
+        "another rank was lost, so start again with --resume true"
+    ),
+}
 
 
 class Refusal(Exception):
@@ -43,10 +58,17 @@ def writing(path: str | Path) -> Iterator[None]:
         raise Refusal(f"cannot write {path}: {error.strerror}; {cure}pass another --out_dir") from None
 
 
+def is_from_nccl(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and "nccl error" in str(error).lower()
+
+
 def explain(error: Exception) -> str | None:
     """The line for a failure that is the user's to fix, or None for a bug."""
     if isinstance(error, Refusal):
         return one_line(error)
+    if is_from_nccl(error):
+        cures = (cure for signs, cure in _NCCL_CURES.items() if any(sign in str(error) for sign in signs))
+        return f"NCCL failed ({one_line(error)}); {next(cures, 'set NCCL_DEBUG=INFO to have it say why')}"
     # The compilers wrap what they meet while filling their caches, and keep only its text.
     for reason in map(os.strerror, NO_ROOM):
         if reason in str(error):

@@ -30,6 +30,7 @@ from speedrun.errors import Refusal, one_line
 from speedrun.state.tensors import on_cpu
 
 BACKSTOP_SECONDS = 30  # the process group's own timeout names nobody, so it comes this long after the watchdog's
+FIRST_MESSAGE_BYTES = 2**10, 2**20, 2**26  # NCCL chooses among its algorithms by a message's size
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # newer torch warns of this name
 _job: tuple[dist.Store, int] | None = None  # while joined: the job's store, and the number of this start
@@ -92,6 +93,8 @@ def joined(device: torch.device, store: dist.Store | None = None, timeout: int =
             if count() > 1:
                 with _connecting_gloo():
                     _side_group = dist.new_group(backend="gloo", timeout=group["timeout"])
+                if device.type == "cuda":
+                    _allocate_nccl_buffers(device)
             yield
     except BaseException:
         if count() == 1 and dist.is_initialized():  # with more, it may wait for collectives that will never finish
@@ -115,6 +118,17 @@ def _connecting_gloo() -> Iterator[None]:
             f"gloo cannot connect the ranks ({one_line(error)}); "
             "set GLOO_SOCKET_IFNAME to a network interface that all nodes share, or to lo on one node"
         ) from None
+
+
+def _allocate_nccl_buffers(device: torch.device) -> None:
+    """NCCL allocates an algorithm's buffers at its first use, outside PyTorch. By then a run may fill the card."""
+    for size in FIRST_MESSAGE_BYTES:
+        everyone = torch.zeros(count(), size // 4 // count(), dtype=torch.float32, device=device)
+        dist.all_reduce(everyone)
+        _all_gather(everyone.view(-1), everyone[rank()].clone())
+    del everyone
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
 
 
 def collectives_started() -> int:

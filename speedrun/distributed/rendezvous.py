@@ -11,6 +11,9 @@ from speedrun.errors import Refusal
 REQUIRED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 ALONE = {"RANK": "", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}  # as good as unset
 POLL_SECONDS = 0.01
+# ProcessGroupNCCL sets this key after a timeout or an error, and minutes later aborts any process that has seen it.
+# It is the only key that it keeps beneath all prefixes, where it would outlive a restart.
+NCCL_DUMP_KEY = "exception_dump"
 
 
 def connect() -> dist.Store:
@@ -59,6 +62,7 @@ def next_start(store: dist.Store, rank: int, count: int, timeout: float) -> int:
         start = store.add("starts", 1)
         while absent := absent_from(start):
             pause(absent)
+        store.delete_key(NCCL_DUMP_KEY)  # every rank that could set it is gone, and none of the new ones looks yet
         store.set(f"start {start}/complete", "")
         return start
 

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from bitsparse import Arena
 from speedrun import ranks, replay
+from speedrun.hardware import cards
 from speedrun.hardware.memory import MIB
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 class Clock:
@@ -55,12 +53,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def seconds_at_peak(model: nn.Module, settings: Any, device: torch.device) -> float | None:
     """How long a step's matmuls and causal attention would take at the cards' peak FLOP/s, where that is known."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    peak = next((tflops for card, tflops in _PEAK_TFLOPS.items() if card in name and "MIG" not in name), None)
+    peak = cards.peak_flops(device)
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1)
     per_token = 6 * (weights + settings.num_layers * settings.model_dim * settings.seq_len)
-    return peak and per_token * settings.batch_tokens / (ranks.count() * peak * 1e12)
+    return peak and per_token * settings.batch_tokens / (ranks.count() * peak)
 
 
 def of_arena(arena: Arena | None) -> dict[str, float]:

@@ -1,15 +1,19 @@
 """Limit and measure a run's memory."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from speedrun.errors import Refusal
+from speedrun.errors import NCCL_OUT_OF_MEMORY, Refusal, is_from_nccl
 
 MIB, GIB = 2**20, 2**30
+RESERVE = 256 * MIB  # for what NCCL and the driver allocate later, outside PyTorch
+MEMINFO = Path("/proc/meminfo")
 
 
 def configure_allocator() -> str:
@@ -30,14 +34,26 @@ def cap(gib: float, device: torch.device) -> None:
 
 
 def capacity(gib: float, device: torch.device) -> int:
-    """The bytes that PyTorch can have on this GPU, under a cap of this size or of 0 for none."""
-    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    """The bytes that PyTorch can have on this GPU, under a cap of this size or of 0 for none.
+
+    NCCL has taken its buffers by now, in `ranks.joined`.
+    """
+    available = max(0, _free_bytes(device) - RESERVE) + torch.cuda.memory_reserved(device)
     return min(available, int(gib * GIB) or available)
+
+
+def _free_bytes(device: torch.device) -> int:
+    """An integrated GPU shares main memory, where CUDA counts the page cache as used although it gives way."""
+    free = torch.cuda.mem_get_info(device)[0]
+    if not torch.cuda.get_device_properties(device).is_integrated:
+        return free
+    available = re.search(r"MemAvailable:\s*(\d+) kB", MEMINFO.read_text())
+    return max(free, 1024 * int(available[1])) if available else free
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     # The compiler wraps what it meets while tuning, and cuBLAS, cuDNN and NCCL allocate outside PyTorch.
-    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", *NCCL_OUT_OF_MEMORY)
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
@@ -46,7 +62,7 @@ def refusing_out_of_memory(settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not is_out_of_memory(error):
+        if not is_out_of_memory(error) or is_from_nccl(error):  # a smaller pass is no cure for NCCL
             raise
         named = settings["microbatch_seqs"]
         cures = [f"lower microbatch_seqs from {named}" if named else "lower model_dim, num_layers or seq_len"]

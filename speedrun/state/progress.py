@@ -170,8 +170,9 @@ class State:
     def save(self) -> Path | None:
         """Every rank calls it, and rank 0 writes the file and gets its path."""
         self._undo_passes()
-        largest = torch.stack([weights.detach().abs().max().float() for weights in self._model.parameters()]).max()
-        require_finite(largest.item(), "a weight", self._at.step)
+        # A weight's abs() would be a copy on the GPU, which fitting has not counted.
+        extremes = [extreme.float() for weights in self._model.parameters() for extreme in weights.detach().aminmax()]
+        require_finite(torch.stack(extremes).abs().max().item(), "a weight", self._at.step)
         state = asdict(self._at) | {"settings": asdict(self._settings)} | self._optimizers.collect()
         path = None
         if ranks.rank() == 0:

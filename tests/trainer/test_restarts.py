@@ -77,3 +77,10 @@ def test_the_watchdog_sees_collectives(device):
         assert ranks.collectives_started() == before  # one rank has nobody to ask
         dist.all_reduce(torch.zeros(1, device=device))
         assert ranks.collectives_started() == before + 1
+
+
+def test_a_new_start_does_not_see_the_nccl_timeout_of_the_last():
+    store = dist.HashStore()
+    store.set("exception_dump", "\0\0\0\0")  # as ProcessGroupNCCL leaves it
+    with ranks.joined(toy.CPU, store):
+        assert not store.check(["exception_dump"])
