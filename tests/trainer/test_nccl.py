@@ -1,0 +1,122 @@
+"""The trainer as a command, on several NCCL ranks that share one GPU. Ranks are slow to start, so tests do much each."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from speedrun.state import checkpoints
+
+import toy
+
+pytestmark = pytest.mark.gpu
+
+DEVICE, BACKEND = torch.device("cuda", 0), "nccl"
+
+
+@pytest.fixture
+def start():
+    """Starts torchrun with this many ranks, and ends it if the test does not."""
+    jobs = []
+
+    def start_job(count, settings, *options):
+        launcher = [*toy.on_ranks(count), *options, "--no-python", toy.ROOT / "benchmarks" / "as_a_node.sh"]
+        env = toy.environment(CUDA_VISIBLE_DEVICES=os.getenv("CUDA_VISIBLE_DEVICES", "0"), PYTHON_EXEC=sys.executable)
+        jobs.append(toy.start_training(settings, launcher, env=env))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.terminate()
+
+
+def finish(job, starts):
+    """`starts` has the rank count of each start that the job must have made."""
+    result = toy.finish(job)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(rf"(\d+) x .*, {BACKEND},", result.stdout) == list(map(str, starts))
+
+
+def rank_1_of(job):
+    def found():
+        return [child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1"]
+
+    toy.wait_for(lambda: len(psutil.Process(job.pid).children()) > 1 and found(), job)
+    return found()[0]
+
+
+def saved_steps(settings):
+    return sorted(checkpoints.listed(Path(settings["out_dir"])))
+
+
+def assert_equals_one_rank(settings, tolerance=0.015):
+    """The optimizers ignore a gradient's scale, so only its norm shows that every rank's part is in the sum."""
+    alone = settings | {"out_dir": f"{settings['out_dir']}_alone", "resume": False, "save_every": 0}
+    toy.train_here(alone, DEVICE)
+    assert [row["step"] for row in toy.rows(settings)] == [row["step"] for row in toy.rows(alone)]
+    for kind in ("train_loss", "val_loss"):
+        assert toy.losses(settings, kind) == pytest.approx(toy.losses(alone, kind), abs=tolerance)
+    assert toy.losses(settings, "grad_norm") == pytest.approx(toy.losses(alone, "grad_norm"), rel=0.05)
+    assert weight_changes(settings) == pytest.approx(weight_changes(alone), rel=0.05)
+
+
+def weight_changes(settings):
+    before, after = toy.golden_weights(), toy.final_weights(settings)
+    return {name: (after[name].float() - before[name].float()).norm().item() for name in after}
+
+
+def test_two_ranks_stop_on_a_signal_and_eight_resume_as_one_rank_would(start, tmp_path):
+    """The rates are constant, so the first start needs no end, and the signal cannot come too late."""
+    settings = toy.golden_run(tmp_path, steps=10000, cooldown_frac=0, repeat_data=True, save_every=0)
+    job = start(2, settings)
+    rank, metrics = rank_1_of(job), tmp_path / "run" / "metrics.jsonl"
+    toy.wait_for(lambda: metrics.exists() and "train_loss" in metrics.read_text(), job)
+    rank.send_signal(signal.SIGTERM)
+    stopped = toy.finish(job)
+    assert f"exitcode: {128 + signal.SIGTERM}" in stopped.stderr, stopped.stderr  # torchrun's report of a rank's code
+    last_step = len(toy.losses(settings, "train_loss"))
+    assert saved_steps(settings) == [last_step]
+
+    settings |= {"steps": last_step + 5, "resume": True}
+    finish(start(8, settings), starts=[8])
+    assert saved_steps(settings) == [last_step, last_step + 5]
+    assert_equals_one_rank(settings)
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_run_equals_one_ranks(start, tmp_path):
+    settings = toy.golden_run(tmp_path, save_every=1, keep_checkpoints=10, microbatch_seqs=2)
+    job = start(2, settings, "--max-restarts=1")
+    rank = rank_1_of(job)
+    toy.wait_for(lambda: saved_steps(settings), job)
+    rank.kill()
+    first = checkpoints.listed(tmp_path / "run")[1]
+    written = first.stat().st_mtime_ns
+    finish(job, starts=[2, 2])
+    assert first.stat().st_mtime_ns == written  # it resumed, and did not begin again
+    assert saved_steps(settings) == list(range(1, 11))
+    assert_equals_one_rank(settings)
+
+
+def test_a_run_that_fits_under_a_cap_can_save(start, tmp_path):
+    """The matrices take 324 MiB. A step needs about three times that, and a save that gathered on the GPU, four."""
+    sizes = {"num_layers": 12, "model_dim": 768, "seq_len": 64, "batch_tokens": 128, "val_tokens": 128}
+    settings = toy.tiny_run(tmp_path, **sizes, steps=3, lean=True, memory_cap_gb=1.3)
+    finish(start(2, settings), starts=[2])
+    assert max(toy.losses(settings, "peak_mib")) < 1.3 * 1024
+    saved = checkpoints.load(checkpoints.listed(tmp_path / "run")[3])
+    momenta = [state["momentum"] for state in saved["optimizer"].values() if "momentum" in state]
+    assert len(momenta) == 12 * 6 and all(momentum.any() for momentum in momenta)
+
+
+@pytest.mark.usefixtures("needs_fp8")
+def test_two_ranks_in_fp8_equal_one(start, tmp_path):
+    """Each rank scales by its own rows, so they round differently from one rank."""
+    settings = toy.golden_run(tmp_path, fp8=True, steps=5)
+    finish(start(2, settings), starts=[2])
+    assert len(toy.losses(settings, "fp8_saturated")) == 5
+    assert_equals_one_rank(settings, tolerance=0.03)
