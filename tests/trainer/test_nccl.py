@@ -1,9 +1,14 @@
-"""The trainer as a command, on several NCCL ranks that share one GPU. Ranks are slow to start, so tests do much each."""
+"""The trainer as a command, on several NCCL ranks that share one GPU.
+
+Ranks are slow to start, so each test does much. The run on one rank that they are compared with takes passes of the
+same shape, so it needs no other kernels, and in FP8 it has the same scales.
+"""
 
 import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -35,32 +40,38 @@ def start():
         job.terminate()
 
 
-def finish(job, starts):
+def finish(job, starts, exit_code=0):
     """`starts` has the rank count of each start that the job must have made."""
     result = toy.finish(job)
-    assert result.returncode == 0, result.stderr
-    assert re.findall(rf"(\d+) x .*, {BACKEND},", result.stdout) == list(map(str, starts))
+    assert result.returncode == exit_code, result.stderr
+    assert re.findall(rf"(\d+) x .*, {BACKEND},", result.stdout) == list(map(str, starts)), result.stderr
+    return result
 
 
 def rank_1_of(job):
-    def found():
-        return [child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1"]
+    """Its process, or None while it has none."""
+    for child in psutil.Process(job.pid).children():
+        with suppress(psutil.Error):  # it has just ended
+            if child.environ().get("RANK") == "1":
+                return child
+    return None
 
-    toy.wait_for(lambda: len(psutil.Process(job.pid).children()) > 1 and found(), job)
-    return found()[0]
+
+def logged_steps(settings):
+    return len(toy.losses(settings, "train_loss"))
 
 
 def saved_steps(settings):
     return sorted(checkpoints.listed(Path(settings["out_dir"])))
 
 
-def assert_equals_one_rank(settings, tolerance=0.015):
+def assert_equals_one_rank(settings):
     """The optimizers ignore a gradient's scale, so only its norm shows that every rank's part is in the sum."""
     alone = settings | {"out_dir": f"{settings['out_dir']}_alone", "resume": False, "save_every": 0}
     toy.train_here(alone, DEVICE)
     assert [row["step"] for row in toy.rows(settings)] == [row["step"] for row in toy.rows(alone)]
     for kind in ("train_loss", "val_loss"):
-        assert toy.losses(settings, kind) == pytest.approx(toy.losses(alone, kind), abs=tolerance)
+        assert toy.losses(settings, kind) == pytest.approx(toy.losses(alone, kind), abs=0.015)
     assert toy.losses(settings, "grad_norm") == pytest.approx(toy.losses(alone, "grad_norm"), rel=0.05)
     assert weight_changes(settings) == pytest.approx(weight_changes(alone), rel=0.05)
 
@@ -70,35 +81,33 @@ def weight_changes(settings):
     return {name: (after[name].float() - before[name].float()).norm().item() for name in after}
 
 
-def test_two_ranks_stop_on_a_signal_and_eight_resume_as_one_rank_would(start, tmp_path):
-    """The rates are constant, so the first start needs no end, and the signal cannot come too late."""
-    settings = toy.golden_run(tmp_path, steps=10000, cooldown_frac=0, repeat_data=True, save_every=0)
-    job = start(2, settings)
-    rank, metrics = rank_1_of(job), tmp_path / "run" / "metrics.jsonl"
-    toy.wait_for(lambda: metrics.exists() and "train_loss" in metrics.read_text(), job)
-    rank.send_signal(signal.SIGTERM)
-    stopped = toy.finish(job)
-    assert f"exitcode: {128 + signal.SIGTERM}" in stopped.stderr, stopped.stderr  # torchrun's report of a rank's code
-    last_step = len(toy.losses(settings, "train_loss"))
-    assert saved_steps(settings) == [last_step]
-
-    settings |= {"steps": last_step + 5, "resume": True}
-    finish(start(8, settings), starts=[8])
-    assert saved_steps(settings) == [last_step, last_step + 5]
-    assert_equals_one_rank(settings)
-
-
-def test_torchrun_restarts_a_killed_rank_and_the_run_equals_one_ranks(start, tmp_path):
-    settings = toy.golden_run(tmp_path, save_every=1, keep_checkpoints=10, microbatch_seqs=2)
+def test_two_ranks_restart_after_a_kill_and_stop_on_a_signal_and_eight_resume(start, tmp_path):
+    """The rates are constant, so the first job needs no end, and no signal can come too late."""
+    endless = {"steps": 10000, "cooldown_frac": 0, "repeat_data": True}
+    settings = toy.golden_run(tmp_path, **endless, microbatch_seqs=1, save_every=3, keep_checkpoints=100)
     job = start(2, settings, "--max-restarts=1")
-    rank = rank_1_of(job)
     toy.wait_for(lambda: saved_steps(settings), job)
-    rank.kill()
-    first = checkpoints.listed(tmp_path / "run")[1]
-    written = first.stat().st_mtime_ns
-    finish(job, starts=[2, 2])
-    assert first.stat().st_mtime_ns == written  # it resumed, and did not begin again
-    assert saved_steps(settings) == list(range(1, 11))
+    first_checkpoint = checkpoints.listed(tmp_path / "run")[3]
+    written_at = first_checkpoint.stat().st_mtime_ns
+    killed = rank_1_of(job)
+    killed.kill()
+
+    toy.wait_for(lambda: rank_1_of(job) not in (None, killed), job)
+    steps_before_restart = logged_steps(settings)
+    toy.wait_for(lambda: logged_steps(settings) > steps_before_restart, job)
+    rank_1_of(job).terminate()
+    stopped = finish(job, starts=[2, 2], exit_code=1)
+    assert f"exitcode: {128 + signal.SIGTERM}" in stopped.stderr, stopped.stderr  # torchrun's report of a rank's code
+    assert first_checkpoint.stat().st_mtime_ns == written_at  # it resumed, and did not begin again
+    stopped_at = logged_steps(settings)
+    assert saved_steps(settings)[-1] == stopped_at
+    last_checkpoint = checkpoints.listed(tmp_path / "run")[stopped_at]
+    written_at = last_checkpoint.stat().st_mtime_ns
+
+    settings |= {"steps": stopped_at + 4, "resume": True}
+    finish(start(8, settings), starts=[8])
+    assert last_checkpoint.stat().st_mtime_ns == written_at
+    assert saved_steps(settings)[-1] == settings["steps"]
     assert_equals_one_rank(settings)
 
 
@@ -115,8 +124,7 @@ def test_a_run_that_fits_under_a_cap_can_save(start, tmp_path):
 
 @pytest.mark.usefixtures("needs_fp8")
 def test_two_ranks_in_fp8_equal_one(start, tmp_path):
-    """Each rank scales by its own rows, so they round differently from one rank."""
-    settings = toy.golden_run(tmp_path, fp8=True, steps=5)
+    settings = toy.golden_run(tmp_path, fp8=True, steps=5, microbatch_seqs=4)
     finish(start(2, settings), starts=[2])
     assert len(toy.losses(settings, "fp8_saturated")) == 5
-    assert_equals_one_rank(settings, tolerance=0.03)
+    assert_equals_one_rank(settings)
