@@ -140,7 +140,7 @@ class State:
         self._before_passes: tuple[int, dict[str, Tensor]] = (at.step, {})
 
         step = saved["step"] if saved else -1
-        if (ranks.gather([step], self._device) != step).any():
+        if (ranks.gather([step]) != step).any():
             raise Refusal(
                 f"the ranks found different checkpoints in {settings.out_dir}; put out_dir where every node sees it"
             )
@@ -175,14 +175,15 @@ class State:
     def save(self) -> Path | None:
         """Every rank calls it, and rank 0 writes the file and gets its path."""
         self._undo_passes()
-        largest = torch.stack([weights.detach().abs().max().float() for weights in self._model.parameters()]).max()
-        require_finite(largest.item(), "a weight", self._at.step)
+        # A weight's abs() would be a copy on the GPU, which fitting has not counted.
+        extremes = [extreme.float() for weights in self._model.parameters() for extreme in weights.detach().aminmax()]
+        require_finite(torch.stack(extremes).abs().max().item(), "a weight", self._at.step)
         state = asdict(self._at) | {"settings": asdict(self._settings)} | self._optimizers.collect()
         path = None
         if ranks.rank() == 0:
             state["model"] = {name: value.cpu() for name, value in self._model.state_dict().items()}
             path = checkpoints.save(user_path(self._settings.out_dir), state, self._settings.keep_checkpoints)
-        ranks.gather([0], self._device)  # torchrun would end rank 0 if another rank left while it writes
+        ranks.gather([0])  # torchrun would end rank 0 if another rank left while it writes
         return path
 
     @torch.no_grad()
