@@ -121,12 +121,16 @@ class State:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         saved: checkpoints.Checkpoint | None,
+        own: dict[Any, Any] | None = None,
     ) -> None:
-        """Loads the checkpoint, if there is one, and makes sure that all ranks start alike."""
+        """Loads the checkpoint, if there is one, and makes sure that all ranks start alike.
+
+        `own` is the user's dict. It is filled from the checkpoint, and all that is in it later is saved.
+        """
         optimizing.require_one_optimizer_each(model, optimizers)
         self._at, self._settings, self._model = at, settings, model
         self._device = next(model.parameters()).device
-        self._optimizers = OptimizerState(model, optimizers)
+        self._optimizers = OptimizerState(model, optimizers, own)
         self._optimizers.check()
         self.notes: list[str] = []
         self.may_drop_a_step = not self._optimizers.is_fed_by_passes()
