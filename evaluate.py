@@ -24,6 +24,7 @@ from sample import load_model
 from speedrun import shards
 from speedrun.compare import aligned
 from speedrun.data import batches, documents, tokenizer
+from speedrun.data.sources import STDIN, find_files
 from speedrun.data.tokenizer import Vocabulary
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
@@ -89,7 +90,7 @@ def shards_at(name: str) -> list[shards.Shard] | None:
         if any(path.glob("val_*.bin")) or any(path.glob("*_val_*.bin")):
             raise Refusal(f"{path} holds shards; name those to read, as in '{path / '*val_*.bin'}'")
         return None
-    if path == documents.STDIN or (os.path.exists(path) and path.suffix != ".bin" and not shards.is_shard(path)):
+    if path == STDIN or (os.path.exists(path) and path.suffix != ".bin" and not shards.is_shard(path)):
         return None
     if found := shards.find_shards(name):
         return found
@@ -109,7 +110,9 @@ def evaluate(options: argparse.Namespace) -> Iterator[Score]:
         for shard in matched or ():
             shard.check_ids(settings.vocab_size)
         if not matched:
-            files[name] = documents.find_files([user_path(name)], options.suffixes)[0]
+            files[name] = find_files([user_path(name)], options.suffixes).files
+    texts = [file for listed in files.values() for file in listed]
+    documents.require_flags_to_apply(texts, options.text_key, options.format, options.split_at)
     vocabulary = None
     try:
         vocabulary = tokenizer.vocabulary_for(settings.vocab_size)
@@ -122,7 +125,7 @@ def evaluate(options: argparse.Namespace) -> Iterator[Score]:
     for name, matched in found.items():
         blocks = (block for shard in matched or () for block in shard.blocks())
         if vocabulary and not matched:
-            pieces = documents.read_pieces(files[name], options.text_key, form=options.format)
+            pieces = documents.read_pieces(files[name], options.text_key, form=options.format, split_at=options.split_at)
             blocks = (vocabulary.tokens([piece]) for piece in pieces)
         scores.append(score(model, name, passes(blocks, options.seq_len or settings.seq_len, most), vocabulary))
         yield scores[-1]

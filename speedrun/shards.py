@@ -18,6 +18,7 @@ LLAMA_MAGIC, GPT2_IDS = 20240801, 50257
 TOKEN = np.dtype("<u2")
 BLOCK_TOKENS = 1 << 20
 SAMPLES, SAMPLE_TOKENS = 16, 4096  # checkpoints hold fingerprints, so these must never change
+_TOKENIZE = "python -m speedrun.data.tokenize_text"
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ def write_shard(path: Path, tokens: np.ndarray) -> None:
 def _what_else(start: bytes) -> str:
     """What a file is that does not start as a shard does, and the cure."""
     if start[:4] == LLAMA_MAGIC.to_bytes(4, "little"):
-        return "is in llm.c's Llama format, with 32-bit ids; make GPT-2 shards of its text with data/tokenize_text.py"
+        return f"is in llm.c's Llama format, with 32-bit ids; make GPT-2 shards of its text with {_TOKENIZE}"
     # Text has no zero bytes, and compressed data has pairs of bytes beyond GPT-2's ids.
     if b"\0" in start and len(start) % 2 == 0 and 0 < np.frombuffer(start, TOKEN).max() < GPT2_IDS:
         return "is not a token shard, but looks like nanoGPT's bare tokens; docs/data.md shows how to add the header"
-    return "is not a token shard; unpack it if it is compressed, or convert text with data/tokenize_text.py"
+    return f"is not a token shard; unpack it if it is compressed, or convert text with {_TOKENIZE}"
 
 
 def is_shard(path: Path) -> bool:
@@ -80,7 +81,7 @@ def is_shard(path: Path) -> bool:
 def open_shard(path: Path) -> Shard:
     with path.open("rb") as file:
         start = file.read(HEADER_BYTES)
-    again = "download it again with data/cached_fineweb10B.py or make it again with data/tokenize_text.py"
+    again = f"download it again with python -m speedrun.data.fineweb or make it again with {_TOKENIZE}"
     if not header(0)[:8].startswith(start[:8]):
         raise Refusal(f"{path} {_what_else(start)}")
     if len(start) < HEADER_BYTES:

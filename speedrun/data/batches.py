@@ -85,7 +85,7 @@ def plan_batches(
 
     needed = fineweb.shards_for(steps, batch_tokens)
     cause = f"train_files {train_files} matches no file"
-    cure = "point it at shards; python data/tokenize_text.py makes them from your text"
+    cure = "point it at shards; python -m speedrun.data.tokenize_text makes them from your text"
     if shards:
         cause = f"train_files {train_files} holds {enough_for} steps of {batch_tokens} tokens, too little for {steps}"
         cure = f"pass --steps {enough_for}, or --repeat_data true" if enough_for else "lower batch_tokens or add text"

@@ -13,14 +13,13 @@ from typing import BinaryIO, NamedTuple, TextIO
 
 from speedrun.data import records
 from speedrun.data.compression import unpack, unpacked_name
-from speedrun.data.sources import STDIN as STDIN
 from speedrun.data.sources import SUFFIXES, display_name, listed, reading, say
-from speedrun.data.sources import find_files as find_files
 from speedrun.errors import Refusal
 
 PIECE_CHARS = 1 << 16
 UNBROKEN_CHARS = 1 << 17  # a longer word or gap is cut where it stands, as tiktoken overflows on a million
 TEXT_KEY = "text"
+END_MARK = "<|endoftext|>"
 FORMATS = ["text", "json", "jsonl", "csv", "tsv", "unquoted_tsv", "parquet"]
 FORMAT_OF_SUFFIX = {
     ".json": "json",
@@ -47,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="of every input (default: as each file's name says)")
     add("--text_key", default=TEXT_KEY, help="the text's key in JSON, or its column in a table (default: %(default)s)")
     add("--suffixes", nargs="+", default=SUFFIXES, help=f"files to read in folders (default: {' '.join(SUFFIXES)})")
+    add("--split_at", metavar="SEPARATOR", help=f"end a document of a text file at each of these, such as '{END_MARK}'")
 
 
 def format_of(path: Path, form: str | None) -> str | None:
@@ -57,6 +57,8 @@ def format_of(path: Path, form: str | None) -> str | None:
 def require_flags_to_apply(files: Sequence[Path], text_key: str, form: str | None, split_at: str | None) -> None:
     """A flag that no input can use shows that the files would not be read as the user expects."""
     is_text = [format_of(file, form) in (None, "text") for file in files]
+    if text_key != TEXT_KEY and not files:
+        raise Refusal(f"--text_key {text_key} does not apply to shards; leave the flag out")
     if text_key != TEXT_KEY and all(is_text):
         raise Refusal(
             f"--text_key {text_key} does not apply, since {display_name(files[0])} is read as plain text; "

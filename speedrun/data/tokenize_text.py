@@ -20,12 +20,11 @@ from tqdm import tqdm
 
 from speedrun import shards
 from speedrun.data import documents, sources, tokenizer
-from speedrun.data.documents import Piece
+from speedrun.data.documents import END_MARK, Piece
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.paths import user_path
 
 ROW_TOKENS, MOST_VAL_TOKENS = 1024, 10_485_760  # the recipe's
-END_MARK = "<|endoftext|>"
 
 
 class Split(NamedTuple):
@@ -220,7 +219,6 @@ def main(argv: list[str] | None = None) -> None:
     add("--shard_tokens", type=int, default=100_000_000, help="tokens in a training shard (default: %(default)s)")
     add("--bytes", action="store_true", help="make each byte a token, for a model with --vocab_size 256")
     documents.add_flags(parser)
-    add("--split_at", metavar="SEPARATOR", help=f"end a document of a text file at each of these, such as '{END_MARK}'")
     add("--workers", type=int, default=min(16, os.cpu_count() or 1), help="threads (default: %(default)s)")
     arguments = parser.parse_args(argv)
     with exit_on_refusal():

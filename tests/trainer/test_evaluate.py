@@ -63,6 +63,12 @@ def test_figures_on_text_are_those_worked_out_by_hand(tmp_path, figures):
         assert row["bits_per_byte"] == pytest.approx(total / math.log(2) / row["bytes"], rel=1e-5)
 
 
+def test_a_separator_ends_a_document_and_is_not_scored(tmp_path, figures):
+    (tmp_path / "a.txt").write_text("abENDc")
+    (row,) = figures(guessing(tmp_path / "model.pt", 256), tmp_path / "a.txt", "--split_at", "END")
+    assert (row["tokens"], row["bytes"]) == (4, 3)
+
+
 def test_text_and_its_shard_have_the_same_bits_per_byte(hub, tmp_path, figures):
     text, vocabulary = "in the café, the théière", gpt2()
     ids = vocabulary.encode(text)
@@ -98,6 +104,9 @@ def test_each_token_is_predicted_once_however_the_input_is_cut(monkeypatch):
         ("bytes.pt text.bin", "is not a token shard"),
         ("bytes.pt .", "holds shards"),
         ("bytes.pt a.txt --tokens 0", "at least 1"),
+        ("bytes.pt a.txt --text_key body", "a.txt is read as plain text"),
+        ("bytes.pt low.bin --text_key body", "does not apply to shards"),
+        ("bytes.pt low.bin --split_at END", "no input is that"),
         ("small.pt a.txt", "neither bytes nor GPT-2 tokens"),
         ("nan.pt a.txt", "not finite"),
     ],
@@ -110,6 +119,7 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, words, cause):
         (tmp_path / name).write_text(text)
     for name in ("wide.bin", "val_0.bin"):
         write_shard(tmp_path / name, np.array([1, 300]))
+    write_shard(tmp_path / "low.bin", np.array([1, 2]))
     with pytest.raises(SystemExit, match=cause):
         evaluate.main(words.split())
 
