@@ -125,7 +125,9 @@ def evaluate(options: argparse.Namespace) -> Iterator[Score]:
     for name, matched in found.items():
         blocks = (block for shard in matched or () for block in shard.blocks())
         if vocabulary and not matched:
-            pieces = documents.read_pieces(files[name], options.text_key, form=options.format, split_at=options.split_at)
+            pieces = documents.read_pieces(
+                files[name], options.text_key, form=options.format, split_at=options.split_at
+            )
             blocks = (vocabulary.tokens([piece]) for piece in pieces)
         scores.append(score(model, name, passes(blocks, options.seq_len or settings.seq_len, most), vocabulary))
         yield scores[-1]
