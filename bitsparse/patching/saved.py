@@ -9,10 +9,11 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .. import compat
 from ..packed import Packed, pack, unpack
@@ -73,19 +74,58 @@ def is_packable(tensor: Tensor) -> bool:
     )
 
 
-def pack_if_smaller(tensor: Tensor) -> Packed | None:
-    """The tensor's storage, packed in memory order."""
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,), 0)
-    # Packing a dense tensor would briefly triple it for nothing. The mask costs a bit a value, so skip those whose
-    # sample has under half the zeros that would pay for it. The step must not keep hitting the same columns.
-    step = max(1, len(flat) // _SAMPLE)
-    while math.gcd(step, len(flat)) > 1:
+class PackedStorage(NamedTuple):
+    """All of a tensor's memory, in its order.
+
+    A gate such as relu(gate) * up gives -0.0 wherever it is shut and up is negative. The tile format would store each
+    of those as a value, so they are packed as zeros, and one more bit a value says where they stood.
+    """
+
+    packed: Packed
+    negative_zeros: Tensor | None = None  # uint8, for eight values each
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes + (0 if self.negative_zeros is None else self.negative_zeros.nbytes)
+
+    def unpack(self) -> Tensor:
+        flat = unpack(self.packed)
+        if self.negative_zeros is not None:
+            flags = self.negative_zeros[:, None] >> _places_in_a_byte(flat) & 1
+            bits = flat.view(BITS_DTYPE[flat.dtype])
+            bits.masked_fill_(flags.flatten()[: len(flat)].view(torch.bool), _negative_zero(bits))
+        return flat
+
+
+def pack_if_smaller(tensor: Tensor) -> PackedStorage | None:
+    bits = tensor.detach().as_strided((tensor.numel(),), (1,), 0).view(BITS_DTYPE[tensor.dtype])
+    # Packing a dense tensor would briefly triple it for nothing, so a sample goes first. Its step must not keep
+    # hitting the same columns.
+    step = max(1, len(bits) // _SAMPLE)
+    while math.gcd(step, len(bits)) > 1:
         step += 1
-    sample = flat.view(BITS_DTYPE[flat.dtype])[::step]
-    if int((sample == 0).sum()) * 16 * flat.itemsize < len(sample):
+    sample = bits[::step]
+    zeros, negative_zeros = torch.stack([sample == 0, sample == _negative_zero(bits)]).sum(1).tolist()
+    pays_for_a_bit = len(sample) / (8 * bits.itemsize)  # zeros that save as much as one bit a value costs
+    if negative_zeros > pays_for_a_bit:
+        is_negative_zero = bits == _negative_zero(bits)
+        flags = F.pad(is_negative_zero.view(torch.uint8), (0, -len(bits) % 8)).view(-1, 8)
+        flag_bytes = (flags << _places_in_a_byte(bits)).sum(1, dtype=torch.uint8)
+        stored = PackedStorage(pack(bits.masked_fill(is_negative_zero, 0).view(tensor.dtype)), flag_bytes)
+    elif zeros >= pays_for_a_bit / 2:
+        stored = PackedStorage(pack(bits.view(tensor.dtype)))
+    else:
         return None
-    packed = pack(flat)
-    return packed if packed.nbytes < flat.nbytes else None
+    return stored if stored.nbytes < bits.nbytes else None
+
+
+def _negative_zero(bits: Tensor) -> int:
+    """The sign bit alone."""
+    return torch.iinfo(bits.dtype).min
+
+
+def _places_in_a_byte(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
 class _Saver:
@@ -99,22 +139,30 @@ class _Saver:
         if record is not None:
             record.add(self.call)
         # A ReLU's output is saved by the ReLU and again by whatever reads it, often as a view. They share one copy.
-        self.seen: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Packed | None]]
+        self.seen: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, PackedStorage | None]]
         self.seen = weakref.WeakKeyDictionary()
 
     def save(self, tensor: Tensor) -> Callable[[], Tensor]:
-        packed = None
+        stored = None
         if is_packable(tensor):
-            packed = self._pack_once(tensor) if self.wanted(tensor) else None
+            stored = self._pack_once(tensor) if self.wanted(tensor) else None
         elif (
             self.record is not None and not tensor.is_nested and tensor.layout == torch.strided and self.wanted(tensor)
         ):
             self._leave(tensor)
-        if packed is None:
+        if stored is None:
             return self._keep(tensor)
+        packed = stored.packed
         shape, strides, layout = tensor.shape, tensor.stride(), (packed.shape, packed.dtype, packed.sign_packing)
         mask, prefix, values = self._keep(packed.mask), self._keep(packed.prefix), self._keep(packed.values)
-        return lambda: unpack(Packed(*layout, mask(), prefix(), values())).as_strided(shape, strides)
+        negative_zeros = None if stored.negative_zeros is None else self._keep(stored.negative_zeros)
+
+        def load() -> Tensor:
+            packed = Packed(*layout, mask(), prefix(), values())
+            flags = None if negative_zeros is None else negative_zeros()
+            return PackedStorage(packed, flags).unpack().as_strided(shape, strides)
+
+        return load
 
     def restore(self, saved: Callable[[], Tensor]) -> Tensor:
         if self.record is not None:
@@ -132,7 +180,7 @@ class _Saver:
         self.call.dense_bytes += dense_bytes
         self.call.kept_bytes += kept_bytes
 
-    def _pack_once(self, tensor: Tensor) -> Packed | None:
+    def _pack_once(self, tensor: Tensor) -> PackedStorage | None:
         storage, contents = tensor.untyped_storage(), (compat.version(tensor), tensor.dtype)
         if storage not in self.seen or self.seen[storage][0] != contents:
             self.seen[storage] = contents, pack_if_smaller(tensor)

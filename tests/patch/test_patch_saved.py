@@ -44,6 +44,17 @@ def test_a_tensor_saved_three_times_is_packed_once(dtype):
     assert before - after == x.nbytes - bitsparse.pack((x - 1).relu()).nbytes
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_negative_zeros_take_one_bit_and_come_back(dtype):
+    up = noise(101, 131, dtype=dtype)
+    gate = (up.flip(0) - 1).relu()
+    product = (gate * up).requires_grad_().clone()
+    with Allocations() as allocations, bitsparse.pack_saved():
+        node = product.sin().grad_fn
+    assert allocations.nbytes == bitsparse.pack(gate).nbytes + (gate.numel() + 7) // 8
+    assert torch.equal(node._saved_self.view(torch.uint8), product.view(torch.uint8))
+
+
 def test_channels_last_convolution():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(inplace=True), nn.Conv2d(16, 2, 3))
