@@ -1,13 +1,12 @@
 """`estimate`: will it help my model? One forward pass, watched as autograd saves its tensors.
 
-A block that would be fused is run both ways, and what only one of the two runs saves is the difference.
+It counts as `report` does: a fused block by the shapes of its stages, and any other by packing what it saves.
 """
 
 import contextlib
 import functools
 import weakref
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +89,6 @@ class _Tally:
     nonzeros: int = 0
     dense_bytes: int = 0
     packed_bytes: int = 0
-    unmatched: Counter[tuple[int, torch.dtype]] = field(default_factory=Counter)  # the sizes that the fused run saved
 
     def choose_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
         self.past_relu = False
@@ -108,20 +106,28 @@ class _Tally:
             self.path, self.reason = "hooks" if self.widths else "pack_saved", chosen
         return None
 
-    def match(self, tensor: Tensor) -> bool:
-        """Whether the fused run saved one like it, which then counts for neither run."""
-        key = tensor.untyped_storage().nbytes(), tensor.dtype
-        if self.unmatched[key] <= 0:
-            return False
-        self.unmatched[key] -= 1
-        self.packed_bytes -= key[0]
-        return True
+    def add_fused(self, plan: Plan) -> None:
+        """Runs the block's stages to learn how many values they keep. All else follows from shapes."""
+        # A layer before the first chain may work in place, and the real run comes after this one.
+        x = plan.x if isinstance(plan.stages[0], Chain | Experts) else plan.x.clone()
+        for stage in plan.stages:
+            if not isinstance(stage, Chain | Experts):
+                x = stage(x)
+                continue
+            probe = _Probe()
+            row_bytes = stage.row_bytes(x)
+            x = stage.run(x, probe)
+            if probe.packed is not None:
+                store, mask, rows = probe.packed
+                self.dense_bytes += row_bytes.dense_bytes(rows)
+                self.packed_bytes += row_bytes.kept_bytes(rows)
+                self.packed_bytes += with_headroom(int(store.counters[CURSOR]) * UNIT_BYTES)
+                self.values += rows * row_bytes.hidden
+                self.nonzeros += sum(int((mask >> bit & 1).sum()) for bit in range(32))
 
     def add(self, tensor: Tensor) -> None:
         """Counts a storage that the block's own forward saves."""
-        if self.path == "fused" and not self.match(tensor):
-            self.dense_bytes += tensor.untyped_storage().nbytes()
-        elif self.path == "hooks" and is_packable(tensor) and is_hidden(self.widths, tensor):
+        if self.path == "hooks" and is_packable(tensor) and is_hidden(self.widths, tensor):
             self._add_hidden(tensor)
         elif self.path == "pack_saved" and is_packable(tensor) and is_computed(tensor):
             if packed := pack_if_smaller(tensor):
@@ -169,8 +175,6 @@ class _Watcher:
         self.kept_bytes, self.probing = 0, False
         self.inside: list[_Tally] = []
         self.seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        # What a fused run saved of the model's own tensors. It costs nothing once the model saves it too.
-        self.charged: weakref.WeakKeyDictionary[torch.UntypedStorage, _Tally] = weakref.WeakKeyDictionary()
 
     def enter(self, tally: _Tally, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.probing:
@@ -179,53 +183,25 @@ class _Watcher:
         if plan is not None:
             self.probing = True
             with torch.random.fork_rng([plan.x.device] if plan.x.is_cuda else []):
-                self._run_fused(tally, plan)
+                tally.add_fused(plan)
             self.probing = False
         self.inside.append(tally)
 
     def leave(self, *_: Any) -> None:
         if not self.probing:
-            self.inside.pop().unmatched.clear()
+            self.inside.pop()
 
     def see(self, tensor: Tensor) -> None:
-        if not self._is_new(tensor):
+        if self.probing or is_parameter(tensor) or tensor.layout != torch.strided:
             return
         storage = tensor.untyped_storage()
+        if storage in self.seen:
+            return
         self.seen.add(storage)
         self.kept_bytes += storage.nbytes()
-        if (charged := self.charged.pop(storage, None)) is not None:
-            charged.packed_bytes -= storage.nbytes()
-            charged.unmatched[storage.nbytes(), tensor.dtype] -= 1
-        elif self.inside:
-            for outer in self.inside[:-1]:  # A Sequential's fused run went through the blocks among its layers.
-                outer.match(tensor)
+        if self.inside:
             with torch.no_grad():
                 self.inside[-1].add(tensor)
-
-    def _is_new(self, tensor: Tensor) -> bool:
-        return not is_parameter(tensor) and tensor.layout == torch.strided and tensor.untyped_storage() not in self.seen
-
-    def _run_fused(self, tally: _Tally, plan: Plan) -> None:
-        def charge(tensor: Tensor) -> None:
-            if self._is_new(tensor) and (storage := tensor.untyped_storage()) not in self.charged:
-                self.charged[storage] = tally
-                tally.packed_bytes += storage.nbytes()
-                tally.unmatched[storage.nbytes(), tensor.dtype] += 1
-
-        # The first layer of a Sequential may work in place, and the real run comes after this one.
-        x = plan.x if isinstance(plan.stages[0], Chain | Experts) else plan.x.clone()
-        with torch.autograd.graph.saved_tensors_hooks(charge, _refuse):
-            for stage in plan.stages:
-                if not isinstance(stage, Chain | Experts):
-                    x = stage(x)
-                    continue
-                probe, hidden = _Probe(), stage.row_bytes(x).hidden
-                x = stage.run(x, probe)
-                if probe.packed is not None:
-                    store, mask, rows = probe.packed
-                    tally.packed_bytes += with_headroom(int(store.counters[CURSOR]) * UNIT_BYTES)
-                    tally.values += rows * hidden
-                    tally.nonzeros += sum(int((mask >> bit & 1).sum()) for bit in range(32))
 
 
 def _refuse(_: None) -> Tensor:

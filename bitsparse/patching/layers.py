@@ -58,6 +58,8 @@ def projection(layer: Any) -> Projection | str:
 def activation_steps(layer: Any) -> tuple[str, ...] | str:
     if why := interference(layer):
         return why
+    if origin(type(layer).forward) == _DROPOUT:
+        return () if layer.p == 0 or not layer.training else "is a dropout"
     steps = ("relu", "square") if is_liger_activation(layer) else _leaf_steps(layer, ())
     return _unknown(layer) if steps is None else steps
 

@@ -86,9 +86,14 @@ class RowBytes(NamedTuple):
     hidden: int
     dense: float  # unpatched and eager, leaving out what the patch keeps too
     extra: float  # patched, besides the packed ReLU
+    copied: int = 0  # patched, whatever the number of rows: copies of weights
 
-    def describes(self, call: Call) -> bool:
-        return call.width == self.width and call.tiles == tile_count(call.rows, self.hidden)
+    def dense_bytes(self, rows: int) -> int:
+        return int(rows * self.dense)
+
+    def kept_bytes(self, rows: int) -> int:
+        """Besides the values in the arena."""
+        return self.copied + int(rows * self.extra) + tile_count(rows, self.hidden) * _INDEX_BYTES
 
 
 class Ledger:
@@ -177,16 +182,21 @@ class Record:
             if call.buffer is not None:
                 share, missed = call.fused_figures(read)
                 kept, tiles, recomputed = kept + share, tiles + call.tiles, recomputed + missed
-                stage = next((stage for stage in self.row_bytes if stage.describes(call)), None)
+                stage = self._stage_of(call)
                 if stage is not None and not call.offloaded:
-                    dense += int(call.rows * stage.dense)
-                    kept += int(call.rows * stage.extra) + call.tiles * _INDEX_BYTES
+                    dense += stage.dense_bytes(call.rows)
+                    kept += stage.kept_bytes(call.rows)
         if not (dense or kept or tiles):
             idle = BlockReport("unchanged", f"{self.reason}, and it saved no tensor of its hidden width")
             return idle if any(call.reached for call in calls) else _UNUSED
         remark = next((call.remark for call in calls if call.remark), self._remark(dense, kept, recomputed))
         reason = f"{self.reason}, and {remark}" if self.path == "hooks" and remark else remark or self.reason
         return BlockReport(self.path, reason, dense, kept, tiles, recomputed)
+
+    def _stage_of(self, call: Call) -> RowBytes | None:
+        """The widths need not be equal, since an adapter's low-rank activations are appended to the input."""
+        fitting = [stage for stage in self.row_bytes if call.tiles == tile_count(call.rows, stage.hidden)]
+        return min(fitting, key=lambda stage: abs(call.width - stage.width), default=None)
 
     def _remark(self, dense: int, kept: int, recomputed: int) -> str:
         if kept >= dense:

@@ -15,7 +15,7 @@ from ..blocks.ffn import compute_dtype, ffn
 from ..blocks.lora import Adapter, lora_ffn
 from ..blocks.routed import routed_ffn, suits_grouped_mm
 from ..storage.arena import BaseArena
-from .blocks import is_relu_module
+from .blocks import features, is_relu_module
 from .layers import Projection, activation_steps, projection, unfit
 from .ledger import RowBytes
 from .proofs import input_name, origin, steps_of
@@ -64,7 +64,15 @@ class Chain(NamedTuple):
             extra += width * size
         if self.down.adapter is not None and self.down.adapter.dropout:  # A GPU keeps its mask as bytes.
             dense, extra = dense + hidden * (1 if x.is_cuda else self.down.adapter.a.dtype.itemsize), extra + hidden / 8
-        return RowBytes(width, hidden, dense, extra)
+        copied = _scaled_bytes(self.up.adapter) + _scaled_bytes(self.down.adapter)
+        return RowBytes(width, hidden, dense, extra, copied)
+
+
+def _scaled_bytes(adapter: Adapter | None) -> int:
+    """The fused path keeps an adapter's matrices in float32, and the first one scaled."""
+    if adapter is None:
+        return 0
+    return 4 * (adapter.a.numel() + (0 if adapter.b.dtype == torch.float32 else adapter.b.numel()))
 
 
 def _copied_bytes(adapter: Adapter | None, x: Tensor) -> int | None:
@@ -106,7 +114,7 @@ class Experts(NamedTuple):
 
 class Plan(NamedTuple):
     x: Any
-    stages: list[Any]  # chains or experts, and the other layers of a Sequential
+    stages: list[Any]  # chains or experts, and the layers around them
     reason: str  # for the report
 
 
@@ -115,7 +123,7 @@ def plan_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     written_at = origin(forward)
     if written_at == _EXPERTS:
         return _plan_experts(module, _positional(_EXPERTS_ARGUMENTS, args, kwargs))
-    stages = _sequential_stages(module) if written_at == _SEQUENTIAL else _traced_stages(module)
+    stages = _stages(list(compat.children(module).values()) if written_at == _SEQUENTIAL else _traced_steps(module))
     if isinstance(stages, str):
         return stages
     given = _positional((input_name(forward),), args, kwargs)
@@ -147,31 +155,35 @@ def _narrows_adapter(side: Any, x: Tensor) -> bool:
     return narrow and not torch.is_autocast_enabled(x.device.type)
 
 
-def _traced_stages(module: nn.Module) -> list[Any] | str:
+def _traced_steps(module: nn.Module) -> list[Any]:
+    """The layers that its forward calls one on top of the other, and the names of functions between them."""
     children = compat.children(module)
     steps = steps_of(type(module).forward, tuple([name for name in children if children[name] is not None]), ())
-    if steps is None or len(steps) < 3 or steps[0][0] != "." or steps[-1][0] != ".":
-        return _NOT_PLAIN
-    chain = _chain([children[step[1:]] if step[0] == "." else step for step in steps])
-    return chain if isinstance(chain, str) else [chain]
+    return [children[step[1:]] if step[0] == "." else step for step in steps or ()]
 
 
-def _sequential_stages(module: Any) -> list[Any] | str:
+def _stages(steps: list[Any]) -> list[Any] | str:
     """Every ReLU needs two linear layers to itself. If one is left over, hooks are better, since they pack that too."""
-    layers = list(module)
     stages: list[Any] = []
-    fused = False
-    while layers:
-        if is_relu_module(layers[0]):
-            return _NOT_PLAIN
-        if len(layers) >= 3 and is_relu_module(layers[1]):
-            chain = _chain(layers[:3])
+    up_at = None  # the place of the latest linear layer, unless it is in a chain
+    for step in steps:
+        stages.append(step)
+        if isinstance(step, str) or features(step) is None:
+            continue
+        if up_at is not None and _has_activation(stages[up_at:]):
+            chain = _chain(stages[up_at:])
             if isinstance(chain, str):
                 return chain
-            stages, layers, fused = [*stages, chain], layers[3:], True
+            stages = [*stages[:up_at], chain]
+            up_at = None
         else:
-            stages, layers = [*stages, layers[0]], layers[1:]
-    return stages if fused else _NOT_PLAIN
+            up_at = len(stages) - 1
+    others = [stage for stage in stages if not isinstance(stage, Chain)]
+    return _NOT_PLAIN if len(others) == len(stages) or _has_activation(others) else stages
+
+
+def _has_activation(steps: list[Any]) -> bool:
+    return any(isinstance(step, str) or is_relu_module(step) for step in steps)
 
 
 def _chain(steps: list[Any]) -> Chain | str:
@@ -192,7 +204,10 @@ def _activation(steps: list[Any]) -> Any:
         if isinstance(inner, str):
             return f"a layer between its projections {inner}"
         functions += inner
-    return "relu" if functions == ["relu"] else "relu2" if functions == ["relu", "square"] else _NOT_PLAIN
+    if functions == ["relu"]:
+        return "relu"
+    # At 0 a clamp has another derivative than a ReLU, and the square makes both 0.
+    return "relu2" if functions == ["relu", "square"] or functions == ["clamp", "square"] else _NOT_PLAIN
 
 
 def _plan_experts(module: Any, given: tuple[Any, ...] | None) -> Plan | str:

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from .. import compat
 
 RELUS = F.relu, F.relu_, torch.relu, torch.relu_
-_FUNCTIONS = *RELUS, torch.square, torch.pow, F.linear
+_FUNCTIONS = *RELUS, torch.clamp, torch.clamp_min, torch.square, torch.pow, F.linear
 
 Flags = tuple[tuple[str, bool | str | None], ...]
 TENSOR = "tensor"  # the value of a flag that stands for a parameter
@@ -29,7 +29,7 @@ TENSOR = "tensor"  # the value of a flag that stands for a parameter
 def steps_of(forward: Any, children: tuple[str, ...], flags: Flags) -> tuple[str, ...] | None:
     """What `forward` does to its one argument, step by step, or None if it does anything else.
 
-    A step is "relu", "square", ".name" for the call of a child, or "linear" and its operands, as in
+    A step is "relu", "clamp" (at 0), "square", ".name" for the call of a child, or "linear" and its operands, as in
     "linear, cast weight, bias". `flags` are the attributes that it may branch on, with their present values.
     """
     return _trace(forward, forward.__code__, children, flags) if isinstance(forward, types.FunctionType) else None
@@ -117,6 +117,9 @@ class _Symbol(_Opaque):
     def relu(self, inplace: bool = False) -> "_Symbol":
         return self.then("relu")
 
+    def clamp(self, min: object = None, max: object = None) -> "_Symbol":
+        return self.then("clamp", isinstance(min, int | float) and min == 0 and max is None)
+
     def square(self) -> "_Symbol":
         return self.then("square")
 
@@ -131,6 +134,7 @@ class _Symbol(_Opaque):
         return self.then("square", other is self)
 
     relu_ = relu
+    clamp_min = clamp
     __pow__ = pow
 
     @classmethod

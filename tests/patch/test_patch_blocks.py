@@ -36,11 +36,16 @@ class Squared(nn.Module):
         return r * r
 
 
+def squared_relu(z):
+    return z.relu().square()
+
+
 def block(forward):
     torch.manual_seed(0)
-    module = type("Block", (nn.Module,), {"forward": forward})()
+    module = type("Block", (nn.Module,), {"forward": forward, "sparsify": lambda self, z: squared_relu(z)})()
     module.up, module.gate, module.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
     module.act, module.scale = nn.ReLU(), 1.0
+    module.norm, module.dropout, module.idle = nn.LayerNorm(WIDTH), nn.Dropout(), nn.Dropout(0.0)
     return module
 
 
@@ -55,8 +60,15 @@ PLAIN = {
     "methods": lambda self, x: self.down(self.up(x).relu().square()),
     "power": lambda self, x: self.down(torch.relu(self.up(x)) ** 2),
     "torch.pow": lambda self, x: self.down(torch.pow(self.act(self.up(x)), 2)),
+    "clamp": lambda self, x: self.down(self.up(x).clamp(min=0).square()),
+    "torch.clamp_min": lambda self, x: self.down(torch.clamp_min(self.up(x), 0.0) ** 2),
+    "layers around": lambda self, x: self.dropout(self.down(self.act(self.up(self.norm(x))))),
+    "idle dropout": lambda self, x: self.idle(self.down(self.idle(self.act(self.up(x))))),
 }
 NOT_PLAIN = {
+    "dropout between": lambda self, x: self.down(self.dropout(self.act(self.up(x)))),
+    "clamp without a square": lambda self, x: self.down(self.up(x).clamp(min=0)),
+    "clamp from both sides": lambda self, x: self.down(self.up(x).clamp(0, 0.5).square()),
     "gated": lambda self, x: self.down(self.act(self.gate(x)) * self.up(x)),
     "gated by itself": lambda self, x: self.down(self.act(z := self.up(x)) * z),
     "two relus": lambda self, x: self.down(self.act(self.gate(x)) * self.act(self.up(x))),
@@ -97,6 +109,55 @@ def test_torch_modules(make, fused):
 def test_other_activations_are_refused(activation):
     with pytest.raises(ValueError, match=f"nothing to compress.*{activation.__name__}"):
         bitsparse.patch(nn.Sequential(nn.Linear(4, 8), activation(), nn.Linear(8, 4)))
+
+
+def without_its_relu_module(forward):
+    module = block(forward)
+    del module.act
+    return module
+
+
+def with_a_function_attribute():
+    module = without_its_relu_module(lambda self, x: self.down(self.function(self.up(x))))
+    module.function = squared_relu
+    return module
+
+
+class MatricesOfOneShape(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(HIDDEN, WIDTH)) for _ in range(2))
+
+    def forward(self, x):
+        return (x @ self.up.T).relu().square() @ self.down
+
+
+@pytest.mark.parametrize(
+    ("make", "fused"),
+    [
+        (lambda: without_its_relu_module(lambda self, x: self.down(squared_relu(self.up(x)))), 0),
+        (lambda: without_its_relu_module(lambda self, x: self.down(self.sparsify(self.up(x)))), 0),
+        (lambda: without_its_relu_module(PLAIN["clamp"]), 1),
+        (with_a_function_attribute, 0),
+        (MatricesOfOneShape, 0),
+    ],
+    ids=["function", "method", "clamp", "attribute", "bare matrices"],
+)
+def test_a_relu_is_found_however_it_is_written(make, fused):
+    torch.manual_seed(0)
+    before, after = compare(*pair(make()), square_loss, fused)
+    assert after < 0.8 * before
+
+
+def test_a_clamp_that_makes_no_zeros_is_no_relu():
+    with pytest.raises(ValueError, match="nothing to compress"):
+        bitsparse.patch(without_its_relu_module(lambda self, x: self.down(F.gelu(self.up(x))).clamp(-9, 9)))
+
+
+def test_dropout_between_the_layers_is_fused_only_while_it_is_idle():
+    dense, patched = pair(mlp(nn.Dropout()).eval())
+    compare(dense, patched, square_loss, 1)
+    compare(dense.train(), patched.train(), square_loss, 0)
 
 
 def test_bad_arguments():

@@ -8,7 +8,9 @@ import torch
 from patch_support import (
     HIDDEN,
     WIDTH,
+    assert_equal_gradients,
     build,
+    gradients,
     kept_and_gradients,
     lm_loss,
     mlp,
@@ -92,7 +94,7 @@ def test_report_and_estimate_agree_with_the_allocator(make):
     estimates = bitsparse.estimate(dense, input_ids=tokens(96), labels=tokens(96), use_cache=False).values()
     assert set(paths(model)) == {row.path for row in estimates} == {"fused"}
     assert sum(row.dense_bytes - row.packed_bytes for row in estimates) == pytest.approx(before - after, rel=0.01)
-    assert reported == pytest.approx(before - after, rel=0.05)  # it goes by shapes alone
+    assert reported == pytest.approx(before - after, rel=0.01)
 
 
 class Checkpointed(nn.Module):
@@ -157,7 +159,7 @@ def dense_activations(*between):
     ("make", "forward", "cause"),
     [
         (dense_activations, square_loss, "keeps more .*too few zeros"),
-        (lambda: dense_activations(nn.Identity()), square_loss, "saves nothing.*too few zeros"),
+        (lambda: dense_activations(nn.Hardtanh(0, 99)), square_loss, "saves nothing.*too few zeros"),
         (lambda: mlp().double(), lambda m: m(rows().double()).sum(), "saves nothing.*float64"),
         (
             lambda: nn.Sequential(nn.Linear(WIDTH, 48), nn.ReLU(), nn.Linear(48, 1)).requires_grad_(False),
@@ -176,7 +178,7 @@ def test_a_patch_that_does_not_pay_says_why(make, forward, cause):
 
 def test_compiled_blocks(capsys):
     torch.compiler.reset()
-    dense, model = pair(nn.Sequential(mlp(), mlp(nn.Identity()), mlp(nn.Identity())))
+    dense, model = pair(nn.Sequential(mlp(), mlp(nn.Tanh()), mlp(nn.Tanh())))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     (said,) = warnings_of(compiled)
     assert "compiled code can only be fused" in said
@@ -187,6 +189,25 @@ def test_compiled_blocks(capsys):
     estimates = bitsparse.estimate(compiled, rows()).values()
     assert [row.path for row in estimates] == paths(compiled) and "cannot tell" in capsys.readouterr().out
     assert sum(row.dense_bytes - row.packed_bytes for row in estimates) == pytest.approx(before - after, rel=0.01)
+
+
+def test_dropout_after_a_compiled_block_leaves_it_fused():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+            self.idle, self.dropout = nn.Dropout(0.0), nn.Dropout(0.5)
+
+        def forward(self, x):
+            return self.dropout(self.down(self.idle(self.up(x).relu().square())))
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    dense, model = pair(Block())
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = gradients(dense, square_loss(dense))
+    assert_equal_gradients(gradients(model, square_loss(compiled)), expected)
+    assert paths(model) == ["fused"]
 
 
 def test_a_compiled_checkpoint():
