@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -150,6 +150,17 @@ def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device, 
     return model
 
 
+def build_trained(
+    settings: Settings, arms: Sequence[Arm], jobs: Mapping[str, Callable[[], None]], device: torch.device
+) -> tuple[Weights, dict[Arm, GPT]]:
+    """Trained weights, and every arm on them. The compile jobs run meanwhile."""
+    with compiling.started(jobs, settings.workers) as futures, trained(settings) as source:
+        weights = load_weights(settings, source, device)
+        models = {arm: build(settings, arm, weights, device) for arm in arms}
+        compiling.results(futures)
+    return weights, models
+
+
 def set_arena(model: GPT, nbytes: float) -> None:
     """Replace the arena, if the model has one. The old one is freed first."""
     if model.arena is not None:
@@ -194,6 +205,18 @@ def compile_trainer(settings: train_gpt.Settings, rows: int) -> None:
         model = train_gpt.build_model(replace(settings, arena_density=0, init_from=""), device)
     batch = torch.zeros(2, rows, settings.seq_len, dtype=torch.int64, device=device)
     compiling.without_running(lambda: one_pass(model, batch))
+
+
+def compile_jobs(
+    settings: Settings, arms: Sequence[Arm], shapes: Sequence[tuple[int, int]]
+) -> dict[str, Callable[[], None]]:
+    """Jobs for the kernels, and for each arm that is compiled whole at each shape: rows, and tokens in a row."""
+    whole = [arm for arm in arms if settings.compile and not arm.startswith("lean_")]
+    jobs = kernel_jobs(settings, arms)
+    for rows, length in shapes:
+        sized = replace(settings, seq_len=length)
+        jobs |= {f"{arm}, {rows} x {length}": partial(compile_trainer, sized.trainer(arm), rows) for arm in whole}
+    return jobs
 
 
 def kernel_jobs(settings: Settings, arms: Sequence[Arm]) -> dict[str, Callable[[], None]]:

@@ -1,4 +1,4 @@
-"""Peak memory and time against tokens, by the paper's protocol, and the same with lean."""
+"""Peak memory and time against tokens, at the paper's sizes, without lean and with it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmarks import compiling, footprint, gpt, pieces, plot, timer
+from benchmarks import compiling, footprint, gpt, plot, timer
 from benchmarks.record import Record, own_device
 from speedrun.config import read_settings, setting
 from speedrun.errors import exit_on_refusal
@@ -43,8 +43,7 @@ def memory_alone(model: GPT, batch: Tensor) -> dict[str, Any]:
 def measure_length(settings: Settings, models: dict[gpt.Arm, GPT], batch: Tensor, record: Record) -> None:
     rows = {}
     for arm, model in models.items():
-        if batch.size(2) == max(settings.lengths):
-            compiling.make_room_to_tune(batch.device)
+        compiling.make_room_to_tune(batch.device)
         found = record.attempt(partial(memory_alone, model, batch))
         rows[arm] = record.add(
             {"arm": arm, "kind": "pass", "length": batch.size(2), "tokens": batch[0].numel()} | found
@@ -70,7 +69,7 @@ def draw(results: plot.Results) -> Figure:
     figure, panels = plot.panels(results, title, 3, 2)
     for (memory, time, slopes), lean in ((panels[:3], False), (panels[3:], True)):
         rows = [row for row in results["rows"] if row["arm"].startswith("lean_") == lean]
-        passes, what = plot.select(rows, kind="pass"), "lean" if lean else "the paper's protocol"
+        passes, what = plot.select(rows, kind="pass"), "lean" if lean else "without lean"
         plot.lines(memory, passes, "tokens", "peak_mib", title=f"Peak MiB, {what}", xlabel="tokens")
         for arm, own in plot.grouped(row for row in passes if row.get("reserved_mib")).items():
             points = sorted((row["tokens"], row["reserved_mib"]) for row in own)
@@ -93,21 +92,17 @@ def draw(results: plot.Results) -> Figure:
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_refusal(), compiling.configured():
         settings, device = read_settings(Settings, argv), own_device()
-        lengths = sorted(set(settings.lengths), reverse=True)  # the longest first: kernels are tuned for it
-        jobs = pieces.compile_jobs(settings, settings.arms, "attention", settings.rows, lengths[0])
+        lengths = sorted(set(settings.lengths), reverse=True)
+        jobs = gpt.compile_jobs(settings, settings.arms, [(settings.rows, length) for length in lengths])
         if settings.compile_only:
             compiling.ahead(jobs, settings)
             return
         with Record("memory", settings, draw, argv) as record:
             stream = gpt.text(settings, settings.rows * lengths[0], device)
-            weights, models = pieces.build_trained(settings, settings.arms, "attention", jobs, device)
+            weights, models = gpt.build_trained(settings, settings.arms, jobs, device)
             record.results |= gpt.nonzero(settings, weights, stream)
             if settings.compile:
-                record.note(
-                    "Without lean, attention, the norms and the head are compiled for any length and the MLP is not, "
-                    "as in the paper. That makes dense and checkpoint slower than in training: the step record has "
-                    "their compiled times."
-                )
+                record.note("Without lean, the whole model is compiled. The paper leaves the MLP uncompiled.")
             record.note("Each arena has exactly the size that its pass needs.")
             for length in lengths:
                 measure_length(settings, models, gpt.as_rows(stream, settings.rows, length), record)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import train_gpt
-from benchmarks import compiling, footprint, gpt, pieces, plot, timer
+from benchmarks import compiling, footprint, gpt, plot, timer
 from benchmarks.record import Record, own_device
 from speedrun import ranks
 from speedrun.config import read_settings, setting
@@ -24,6 +24,7 @@ from speedrun.hardware.memory import GIB, MIB
 from train_gpt import GPT
 
 Trial = Callable[[int], dict[str, Any] | None]  # from rows to what was measured, or None if they ran out of memory
+_TEXT_ROWS = 64  # a larger microbatch repeats them
 _LIBRARY_BYTES = GIB // 2  # of a whole card, left for the kernels and plans that CUDA's libraries load later
 
 
@@ -42,11 +43,6 @@ class Settings(gpt.Settings):
         gpt.require_numbers("caps_gib", self.caps_gib, least=0.001)
         if not 2 <= self.probe_rows[0] < self.probe_rows[1]:
             raise Refusal(f"probe_rows is {list(self.probe_rows)}; give two rising numbers from 2 up")
-
-    @property
-    def tuning_rows(self) -> int:
-        """Kernels are compiled for the trainer's microbatch. Its logits need 64-bit offsets, which serve any size."""
-        return min(self.batch_rows, train_gpt.Settings().microbatch_rows(1))
 
     def size_up_to(self, rows: int) -> int:
         stride = max(1, 2 ** max(0, rows.bit_length() - 1) // self.sizes_per_doubling)
@@ -102,6 +98,8 @@ def trial(
             optimizers[-1].step()
             model.zero_grad()
         batch = gpt.as_rows(stream, rows, settings.seq_len)
+        if settings.compile:  # a new size is compiled and tuned in its first pass
+            gpt.one_pass(model, batch)
         return train_steps(model, optimizers, batch, 0 if fresh else steps - 2, steps)
 
     found = footprint.unless_out_of_memory(measure)
@@ -113,7 +111,7 @@ def trial(
 def warm_up(settings: Settings, model: GPT, stream: Tensor) -> None:
     """Compile and tune, which takes memory of its own, with no cap."""
     compiling.make_room_to_tune(stream.device)
-    for rows in (settings.tuning_rows, settings.probe_rows[0]):
+    for rows in settings.probe_rows:
         footprint.unless_out_of_memory(partial(gpt.one_pass, model, gpt.as_rows(stream, rows, settings.seq_len)))
 
 
@@ -197,7 +195,7 @@ def measure_config(
     arms: tuple[gpt.Arm, ...] = ("lean_dense", "lean_bitsparse") if run.lean else ("dense", "bitsparse")
     initial = gpt.load_weights(settings, "", torch.device("cpu"))
     for arm in arms:
-        model = pieces.build(settings, arm, weights, device, "block")
+        model = gpt.build(settings, arm, weights, device)
         warm_up(settings, model, stream)
         model.load_state_dict(initial)
         with capped(run.memory_cap_gb or max(settings.caps_gib), device) as cap_mib:
@@ -225,21 +223,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     allocator = memory.configure_allocator()
     with exit_on_refusal(), compiling.configured():
         settings, device = read_settings(Settings, argv), own_device()
-        rows = settings.tuning_rows
-        jobs = pieces.compile_jobs(settings, settings.arms, "block", rows, settings.seq_len)
+        jobs = gpt.compile_jobs(settings, settings.arms, [(rows, settings.seq_len) for rows in settings.probe_rows])
         if settings.compile_only:
             compiling.ahead(jobs, settings)
             return
         run = read_settings(train_gpt.Settings, ["--config", settings.check_config]) if settings.check_config else None
         with Record("microbatch", settings, draw, argv) as record:
-            stream = gpt.text(settings, rows * settings.seq_len, device)
-            weights, models = pieces.build_trained(settings, settings.arms, "block", jobs, device)
+            stream = gpt.text(settings, min(settings.batch_rows, _TEXT_ROWS) * settings.seq_len, device)
+            weights, models = gpt.build_trained(settings, settings.arms, jobs, device)
             record.results |= gpt.nonzero(settings, weights, stream)
-            if settings.compile:
-                record.note(
-                    "Without lean, each block and the head are compiled for any number of rows. "
-                    "The trainer compiles for one shape, which can be faster: see step."
-                )
             record.results["allocator"] = allocator
             record.note("tokens_per_s covers forward and backward. The arms cannot share a cap, so take no turns.")
             with ranks.joined(device):

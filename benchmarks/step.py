@@ -24,8 +24,6 @@ from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.hardware import memory
 from train_gpt import GPT
 
-OPTIMIZER_ARMS = "optimizer_one_at_a_time", "optimizer"
-
 
 @dataclass(frozen=True)
 class Settings(cases.Settings):
@@ -137,19 +135,14 @@ def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) ->
     """This changes the weights."""
     model = gpt.build(replace(settings, compile=False), "lean_checkpoint", weights, stream.device)
     train_gpt.forward_backward(model, *gpt.as_rows(stream, settings.few_rows, settings.seq_len))
-    muon, adamw = train_gpt.build_optimizers(model)
-    matrices = [
-        named for group in muon.param_groups for named in zip(group["param_names"], group["params"], strict=True)
-    ]
-    singly = [train_gpt.Muon([named], **muon.defaults) for named in matrices]
+    optimizers = train_gpt.build_optimizers(model)
 
-    def step(optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def step() -> None:
         for optimizer in optimizers:
             optimizer.step()
 
-    steps = partial(step, [*singly, adamw]), partial(step, [muon, adamw])
     with ranks.joined(stream.device):
-        return timer.in_turns(dict(zip(OPTIMIZER_ARMS, steps, strict=True)), stream.device, settings.repeats)
+        return timer.in_turns({"optimizer": step}, stream.device, settings.repeats)["optimizer"]
 
 
 def draw_trade(axes: Axes, passes: Sequence[plot.Row], floors: Sequence[plot.Row]) -> None:
@@ -212,8 +205,7 @@ def measure_all(settings: Settings, record: Record) -> None:
 
         measure_passes(settings, weights, stream, record, wait_for_others)
         times = record.attempt(partial(optimizer_times, settings, weights, stream))
-        for arm in OPTIMIZER_ARMS:
-            record.add({"arm": arm, "kind": "optimizer", **times.get(arm, times)})
+        record.add({"arm": "optimizer", "kind": "optimizer", **times})
         del weights
         cases.free_memory()
         for name in settings.cases:

@@ -2,8 +2,7 @@ import pytest
 import torch
 from toy_experiments import SIZES, by_arm, measure, shards
 
-import train_gpt
-from benchmarks import compiling, gpt, memory, microbatch, pieces, step
+from benchmarks import gpt, memory, microbatch, step
 
 CPU = torch.device("cpu")
 
@@ -32,7 +31,7 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     sparse = passes["lean_bitsparse"]
     assert sparse["arena_mib"] == 2 * sparse["few_rows_arena_mib"] == 0.25 * 64 * 512 * 2 / 2**20
     assert sparse["arena_miss_share"] > 0 and 0.4 < sparse["nonzero"] < 0.6 and sparse["kernel_path"] == "reference"
-    assert [row["ms"] > 0 for row in by_arm(results, kind="optimizer").values()] == [True, True]
+    assert [row["ms"] > 0 for row in by_arm(results, kind="optimizer").values()] == [True]
     assert 0 < by_arm(results, kind="floor")["original"]["ms"]
     edited, few = (by_arm(results, case=case) for case in ("value_embeddings", "eighth_of_the_rows"))
     assert edited["lean_bitsparse"]["ratio"] == pytest.approx(edited["lean_bitsparse"]["ms"] / edited["original"]["ms"])
@@ -45,7 +44,7 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert len(again["rows"]) == len(results["rows"])
     assert all(row.pop("measured_by")["command"] == results["command"] and row in results["rows"] for row in kept)
     new = {row.get("case", row["arm"]) for row in again["rows"] if row not in kept}
-    assert new == {"original", "lean_dense", "eighth_of_the_rows", *step.OPTIMIZER_ARMS}
+    assert new == {"original", "lean_dense", "eighth_of_the_rows", "optimizer"}
     with pytest.raises(SystemExit, match="only names long_row, which is in neither"):
         measure(step, tmp_path / "step", **flags, only=["long_row"])
 
@@ -87,30 +86,10 @@ def test_memory_fits_slopes_and_records_an_arm_that_runs_out(toy, tmp_path, monk
     assert sorted(fits) == sorted(arms) and fits["bitsparse"]["paper_mib_per_token"] == 0.277
 
 
-@pytest.mark.parametrize(
-    ("arm", "cut", "graphs"), [("dense", "attention", 3), ("bitsparse", "block", 3), ("checkpoint", "block", 3)]
-)
-def test_pieces_give_the_models_gradients_and_compile_once_for_all_sizes(toy, arm, cut, graphs):
-    settings, compiled = gpt.Settings(**toy), []
-    weights, stream = gpt.load_weights(settings, toy["init_from"], CPU), gpt.text(settings, 256, CPU)
-    whole = gpt.build(settings, arm, weights, CPU)
-
-    def counting(graph, inputs):
-        compiled.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    with compiling.configured():
-        model = pieces.build(gpt.Settings(**toy | {"compile": True}), arm, weights, CPU, cut)
-        for size in (5, 3, 7):
-            batch = gpt.as_rows(stream, *((2, size) if cut == "attention" else (size, 16)))
-            gpt.set_arena(model, 1024 * size)
-            with torch.compiler.set_stance(force_backend=counting):
-                got = train_gpt.forward_backward(model, *batch)
-            torch.testing.assert_close(got, train_gpt.forward_backward(whole, *batch))
-    assert len(compiled) == graphs
-    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() <= 0.02 * theirs.grad.norm()
+def test_only_arms_without_lean_are_compiled_ahead_and_each_for_every_shape():
+    jobs = gpt.compile_jobs(gpt.Settings(), ["dense", "lean_dense"], [(4, 256), (2, 512)])
+    whole = [job.args for job in jobs.values() if job.func is gpt.compile_trainer]
+    assert [(run.lean, rows, run.seq_len) for run, rows in whole] == [(False, 4, 256), (False, 2, 512)]
 
 
 def test_microbatch_trains_within_its_cap_and_checks_a_config(toy, tmp_path):
