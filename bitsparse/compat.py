@@ -18,6 +18,7 @@ scaled_mm = torch._scaled_mm
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
+forbid_saved_hooks = torch._C._autograd._saved_tensors_hooks_disable  # with which a traced torch.func.grad starts
 
 
 def saved_hooks() -> tuple[Callable, Callable] | None:

@@ -35,9 +35,10 @@ class Program:
 
     run: Callable[..., Any]  # of `lean.Options`, then the graph's inputs
     pieces: Counter[str]
+    allows_dropping: bool = False
 
     def __call__(self, options: lean.Options, *inputs: Any) -> Any:
-        with recompute.dropping() if options.recompute_attention else nullcontext():
+        with recompute.dropping() if options.recompute_attention and self.allows_dropping else nullcontext():
             return self.run(options, *inputs)
 
 
@@ -46,6 +47,7 @@ def build(plan: Plan, module: fx.GraphModule, inputs: list[Any]) -> Program:
         whole = compat.inductor(module, inputs) if plan.compile else module
         return Program(lambda options, *inputs: whole(*inputs), Counter())
 
+    allows_dropping = recompute.allows_dropping(module)
     graph = fx.Graph()  # the tracer still needs its own
     options = graph.placeholder("lean_options")
     graph.output(graph.graph_copy(module.graph, {}))
@@ -54,7 +56,7 @@ def build(plan: Plan, module: fx.GraphModule, inputs: list[Any]) -> Program:
     if plan.compile:
         segments.compile_between(module, set(options.users))
     module.recompile()
-    return Program(module.forward, counts)
+    return Program(module.forward, counts, allows_dropping)
 
 
 def _cache_mlps(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Counter[str]:

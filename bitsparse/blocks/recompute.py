@@ -5,9 +5,9 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from ..compat import version
+from ..compat import forbid_saved_hooks, version
 
 
 class _Recipe:
@@ -37,6 +37,12 @@ _recipes: WeakKeyDictionary[torch.UntypedStorage, _Recipe] = WeakKeyDictionary()
 def offer(tensor: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> None:
     """Declares that function(*inputs) gives this tensor again. Inside `dropping`, no view of it is kept."""
     _recipes[tensor.untyped_storage()] = _Recipe(function, inputs, version(tensor))
+
+
+def allows_dropping(traced: fx.GraphModule) -> bool:
+    """Whether a traced graph can run inside `dropping`. `torch.func.grad` refuses to start under its hooks."""
+    graphs = [module.graph for module in traced.modules() if isinstance(module, fx.GraphModule)]
+    return not any(node.target is forbid_saved_hooks for graph in graphs for node in graph.nodes)
 
 
 def dropping() -> torch.autograd.graph.saved_tensors_hooks:
