@@ -38,9 +38,10 @@ class Program:
 
     run: Callable[..., Any]  # of `Options`, then the graph's inputs
     pieces: Pieces
+    allows_dropping: bool  # q, k and v, which backward then recomputes
 
     def __call__(self, options: Options, *inputs: Any) -> Any:
-        recomputes = options.recompute_attention and self.pieces.counts["qkv"]
+        recomputes = options.recompute_attention and self.allows_dropping
         with recompute.dropping() if recomputes else nullcontext():
             return self.run(options, *inputs)
 
@@ -67,7 +68,7 @@ def build(plan: Plan, traced: fx.GraphModule) -> Program:
         calls = set(options.users)
         segments.compile_between(module, calls | switches if calls else calls)
     module.recompile()
-    return Program(module.forward, pieces)
+    return Program(module.forward, pieces, bool(pieces.counts["qkv"]) and recompute.allows_dropping(traced))
 
 
 def _keep_checkpoints(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Pieces:
