@@ -19,9 +19,8 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-import train_gpt
 from sample import load_model
-from speedrun import shards
+from speedrun import shards, validation
 from speedrun.compare import aligned
 from speedrun.data import batches, documents, tokenizer
 from speedrun.data.sources import STDIN, find_files
@@ -68,7 +67,7 @@ def score(model: GPT, name: str, rows: Iterable[torch.Tensor], vocabulary: Vocab
     device = next(model.parameters()).device
     nats = 0.0
     counts = np.zeros(2**16, np.int64)
-    with train_gpt.inference(model), tqdm(desc=name, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
+    with validation.inference(model), tqdm(desc=name, unit=" tokens", unit_scale=True, delay=2, leave=False) as bar:
         for inputs, targets in rows:
             stream, targets = model.trunk(inputs.to(device)).flatten(0, 1), targets.flatten()
             chunks = zip(stream.split(LOGIT_TOKENS), targets.to(device).split(LOGIT_TOKENS), strict=True)

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import torch
 
 import train_gpt
+from speedrun.compiling import WITHOUT_LEAN
 from speedrun.data.tokenizer import Vocabulary, vocabulary_for
 from speedrun.errors import Refusal, exit_on_refusal
-from speedrun.runner import WITHOUT_LEAN
 from speedrun.state import checkpoints
 from train_gpt import GPT, Settings
 

@@ -3,7 +3,7 @@
     torchrun --nproc_per_node=8 train_gpt.py
     python train_gpt.py --config configs/short.toml --ffn_cache dense --out_dir runs/short_dense
 
-The recipe reads top to bottom: settings, model, optimizers, one step, validation, the loop.
+The recipe reads top to bottom: settings, model, optimizers, one step, the loop.
 """
 
 if __name__ == "__main__":  # before the slow imports, so that an edit saved meanwhile is neither run nor logged
@@ -12,12 +12,10 @@ if __name__ == "__main__":  # before the slow imports, so that an edit saved mea
     snapshot.freeze(__file__)
 
 import math
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -25,15 +23,15 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 import bitsparse
-from speedrun import optimizing, ranks, snapshot
+from speedrun import compiling, optimizing, ranks
 from speedrun.config import read_settings, setting
-from speedrun.data import batches, fineweb
-from speedrun.distributed import signals
-from speedrun.errors import Refusal, require_finite
-from speedrun.hardware import fitting, machine, measures, memory
-from speedrun.logs import report, runlog, wandb_run
-from speedrun.runner import Runner
-from speedrun.state import checkpoints, progress
+from speedrun.data import fineweb
+from speedrun.distributed import gradients
+from speedrun.errors import Refusal
+from speedrun.hardware import machine, memory
+from speedrun.logs import wandb_run
+from speedrun.run import Run
+from speedrun.state import checkpoints
 
 HEAD_DIM = 128
 ATTENTION_SCALE = 0.12
@@ -82,7 +80,8 @@ class Settings:
     attention_cache: Literal["keep", "recompute"] = setting("keep", "keep q, k and v, or with lean recompute them")
     fp8: bool = setting(False, "with lean, run the MLPs' and the head's matmuls in FP8; this changes the results")
     compile: bool = setting(True, "torch.compile the model, or with lean whatever no kernel stands in for")
-    replay: bool = setting(True, "replay small passes as CUDA graphs")
+    replay: bool = setting(True, "replay passes as CUDA graphs")
+    verify: bool = setting(False, "before training, check the compiled model's gradients against plain PyTorch's")
     memory_cap_gb: float = setting(0.0, "GiB that PyTorch may take on each GPU; 0 for all", least=0)
 
     init_from: str = setting("", "state dict, checkpoint or run folder with the initial weights")
@@ -211,9 +210,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, settings: Settings, arena: bitsparse.Arena | None) -> None:
+    arena = compiling.ArenaAttribute()  # that of the compiled model, to look at or to replace
+
+    def __init__(self, settings: Settings, arena: bitsparse.Arena | None = None) -> None:
         super().__init__()
-        self.arena, self.runner = arena, Runner(settings)
+        self.settings = settings
+        self.arena = arena
         self.embed = nn.Embedding(settings.vocab_size, settings.model_dim).bfloat16()  # so all activations are bf16
         self.norm1 = RMSNorm(settings.model_dim)
         self.blocks = nn.ModuleList(Block(settings.model_dim) for _ in range(settings.num_layers))
@@ -237,30 +239,15 @@ class GPT(nn.Module):
         """The loss, summed over tokens."""
         return self.loss(self.trunk(tokens), targets)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The runner traces `forward`, and uses a kernel wherever it finds just what that kernel computes."""
-        return self.runner(self, *args, **kwargs)
-
-
-def mlps_of(model: GPT) -> list[MLP]:
-    return [module for module in model.modules() if isinstance(module, MLP)]
-
-
-def build_arena(model: GPT, settings: Settings) -> bitsparse.Arena | None:
-    """For one microbatch, if the model uses BitSparse."""
-    tokens = settings.microbatch_rows(ranks.count()) * settings.seq_len
-    dense_bytes = tokens * sum(len(mlp.fc.weight) for mlp in mlps_of(model)) * (1 if settings.fp8 else 2)
-    nbytes, device = int(settings.arena_density * dense_bytes), model.proj.weight.device
-    return bitsparse.Arena(nbytes, device) if settings.ffn_cache == "bitsparse" else None
-
 
 def build_model(settings: Settings, device: torch.device) -> GPT:
-    """The model with its initial weights, and with its arena in model.arena."""
+    """The model with its initial weights. Compiled, it has a kernel wherever it computes just what that kernel does."""
     torch.manual_seed(settings.seed)
-    model = GPT(settings, None)  # drawn on the CPU, so a seed means the same on any device
+    model = GPT(settings)  # drawn on the CPU, so a seed means the same on any device
     if settings.init_from:
         checkpoints.initialize(model, settings.init_from, settings)
-    model.arena = build_arena(model.to(device), settings)
+    model = bitsparse.compile(model.to(device), **compiling.arguments(settings))
+    compiling.reserve_arena(model, settings)
     return model
 
 
@@ -322,28 +309,13 @@ def build_optimizers(model: GPT, settings: Settings | None = None) -> list[Optim
 # ---------------------------------------------------------------------------------------------------------- one step
 
 
-def forward(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
-    if model.arena is not None:
-        model.arena.reset()
-    return model(inputs, targets)
-
-
 def forward_backward(model: GPT, inputs: Tensor, targets: Tensor, sum_over_ranks: bool = False) -> Tensor:
     """Add one microbatch to the gradients, and return its summed loss."""
-    loss = forward(model, inputs, targets)
-    with ranks.summing_gradients(model.parameters()) if sum_over_ranks else nullcontext():
-        loss.backward()
+    loss = model(inputs, targets)
+    loss.backward()
+    if sum_over_ranks:
+        gradients.sum_over_ranks(model)
     return loss.detach()
-
-
-def batch_gradients(model: GPT, inputs: Tensor, targets: Tensor, rows: int, stop: Callable[[], int] = int) -> Tensor:
-    """Gradients summed over microbatches and ranks; returns this rank's summed loss.
-
-    A rank that is asked to stop skips to its last microbatch, where the others wait for it. The step is then void.
-    """
-    *early, last = zip(inputs.split(rows), targets.split(rows), strict=True)
-    losses = [forward_backward(model, *microbatch) for microbatch in early if not stop()]
-    return torch.stack([*losses, forward_backward(model, *last, sum_over_ranks=True)]).sum(dtype=torch.float64)
 
 
 def update(optimizers: list[Optimizer], step: int, steps: int, settings: Settings | None = None) -> None:
@@ -359,144 +331,27 @@ def update(optimizers: list[Optimizer], step: int, steps: int, settings: Setting
         optimizer.zero_grad()
 
 
-# -------------------------------------------------------------------------------------------------------- validation
-
-
-@contextmanager
-def inference(model: GPT) -> Iterator[None]:
-    """Eval mode and no gradients. Without lean, a model is not compiled again for the sake of that."""
-    with measures.evaluating(model), torch.no_grad(), model.runner.without_recompiling():
-        yield
-
-
-def validation_pass(model: GPT, inputs: Tensor, targets: Tensor, rows: int) -> Tensor:
-    """The summed loss of a microbatch of this many rows, or of what is left over."""
-    if model.runner.compiles_all and len(inputs) == rows:  # it runs its training graph, and drops what that keeps
-        with measures.evaluating(model):
-            return forward(model, inputs, targets).detach()
-    size = len(inputs) if model.runner.plan.lean or len(inputs) == rows else 1  # eager logits are large
-    with inference(model):
-        losses = [forward(model, *part) for part in zip(inputs.split(size), targets.split(size), strict=True)]
-    return torch.stack(losses).sum(dtype=torch.float64)
-
-
-def validation_loss(model: GPT, settings: Settings, val: Tensor, stop: Callable[[], int] = int) -> float | None:
-    """The mean loss over all of val, or None if any rank was asked to stop."""
-    device, rows = model.proj.weight.device, settings.microbatch_rows(ranks.count())
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for part in val[:, ranks.share(val.size(1))].split(rows, dim=1):
-        if part.numel() and not stop():
-            inputs, targets = part.contiguous().to(device)
-            total += validation_pass(model, inputs, targets, rows)
-    loss, stopped = ranks.gather([total.item(), stop()], device).sum(0).tolist()
-    return None if stopped else loss / val[0].numel()
-
-
-def nonzero_shares(model: GPT, val: Tensor) -> list[float]:
-    """The share of each layer's hidden activations that is not zero, on the first four rows of val."""
-    shares: list[Tensor] = []
-    mlps = mlps_of(model)
-    hooks = [mlp.register_forward_pre_hook(lambda m, x: shares.append((m.fc(*x) > 0).float().mean())) for mlp in mlps]
-    with inference(model):
-        for inputs in val[0, :4].to(model.proj.weight.device):
-            model.trunk(inputs[None])
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(shares).view(-1, len(mlps)).mean(0).tolist()
-
-
 # ---------------------------------------------------------------------------------------------------------- the loop
-
-
-def warm_up(
-    model: GPT, optimizers: list[Optimizer], settings: Settings, val: Tensor
-) -> tuple[Settings, int, list[str]]:
-    """Compile off the clock. Returns settings with a microbatch that fits, the bytes that it needs, and a report."""
-
-    def microbatch(fitted: Settings) -> tuple[Tensor, Tensor]:
-        inputs, targets = val[:, torch.arange(fitted.microbatch_seqs) % val.size(1)].contiguous()
-        return inputs.to(model.proj.weight.device), targets.to(model.proj.weight.device)
-
-    fitted, needed = fitting.fit(
-        model,
-        optimizers,
-        settings,
-        lambda fitted: build_arena(model, fitted),
-        lambda fitted: forward_backward(model, *microbatch(fitted)),
-        lambda fitted: validation_pass(model, *microbatch(fitted), fitted.microbatch_seqs),
-    )
-    forward_backward(model, *microbatch(fitted), sum_over_ranks=True)
-    model.zero_grad()
-    measures.of_fp8(model)  # the first step reports only its own
-    lines = report.size(model, settings, fitted, needed) + report.pieces(model, fitted, len(mlps_of(model)))
-    return fitted, needed or memory.kept_for_backward(lambda: forward(model, *microbatch(fitted))), lines
 
 
 def train(settings: Settings, device: torch.device) -> int:
     """Run to the end, or until a signal. Returns the exit code."""
-    settings.microbatch_rows(ranks.count())  # refuses a batch that does not divide
-    parent, source, tokens = os.getppid(), snapshot.read(__file__), settings.batch_tokens
-    at, saved, notes = progress.starting_point(settings, source)
-    plan = batches.plan_batches(settings.train_files, tokens, settings.steps, settings.repeat_data, at.step, at.data)
-    val = batches.validation_rows(settings.val_files, settings.val_tokens, settings.seq_len, settings.vocab_size)
-    batches.check_ids(plan, settings.vocab_size)
+    with Run(settings, device, __file__) as run:  # logs, saves, and stops on a signal
+        model = build_model(run.initial_settings, device)
+        optimizers = build_optimizers(model, settings)
+        run.start(model, optimizers, forward_backward)  # resumes, compiles, and fits the microbatch
 
-    memory.cap(settings.memory_cap_gb, device)
-    model = build_model(replace(settings, microbatch_seqs=1, init_from="" if saved else settings.init_from), device)
-    optimizers = build_optimizers(model, settings)
-    state = progress.State(at, settings, model, optimizers, saved)
-    clock, at_peak = measures.Clock(device, at.train_time_s), measures.seconds_at_peak(model, settings, device)
+        for step in run.steps():
+            if settings.validates_at(step):
+                run.validate()  # the mean cross-entropy of model.logits(model.trunk(tokens))
+            if step == settings.steps:
+                break
 
-    def save() -> None:
-        at.train_time_s = clock.stop()
-        log.sync()
-        log.say(f"saved {state.save()}")
-        log.note(saved_step=at.step)
-
-    @state.leaving_no_trace()
-    def validate() -> None:
-        seconds = clock.stop()
-        if (loss := validation_loss(model, fitted, val, stop)) is not None:
-            require_finite(loss, "the validation loss", at.step)
-            log.validation(at.step, loss, seconds, nonzero_shares(model, val))
-
-    with runlog.RunLog(asdict(settings), at, source, device) as log:
-        for note in [*notes, *state.notes]:
-            log.say(note)
-        with state.leaving_no_trace():
-            fitted, kept_bytes, lines = warm_up(model, optimizers, settings, val)
-        log.say("\n".join([*lines, *model.runner.news()]))
-        loaded = batches.load_batches(plan, tokens, settings.seq_len, device)
-        with signals.stop_requests(parent) as stop:
-            if settings.validates_at(at.step):
-                validate()
-            for batch, (inputs, targets) in zip(plan, loaded, strict=True):
-                clock.start()
-                with state.seeded():  # by step and rank, for dropout and the like
-                    loss = batch_gradients(
-                        model, inputs, targets, fitted.microbatch_seqs, stop if state.may_drop_a_step else int
-                    )
-                grad_norm = optimizing.gradient_norm(model)
-                total, stopped, usage = measures.of_step(loss, model, kept_bytes, stop)  # the step's one wait
-                if stopped and state.may_drop_a_step:
-                    save()
-                    break
-                require_finite(total, "the training loss", at.step + 1)
-                seconds = clock.read()
-                update(optimizers, at.step, settings.steps, settings)  # a GPU does this while the host goes on
-                at.step, at.data = at.step + 1, batch.position_after(tokens)
-                usage |= {"lr": optimizers[0].param_groups[0]["lr"], "grad_norm": grad_norm.item() / tokens}
-                log.training(at.step, total / tokens, seconds, usage, at_peak, model.runner.news())
-                if stopped or settings.saves_at(at.step):
-                    save()
-                if stopped:
-                    break
-                if settings.validates_at(at.step):
-                    validate()
-            if stopped := int(ranks.gather([stop()], device).max()):  # it may have cut the last validation short
-                log.stopped()
-                log.say(f"stopped after step {at.step}; add --resume true to continue")
-    return stopped and 128 + stopped
+            losses = [forward_backward(model, inputs, targets) for inputs, targets in run.microbatches()]
+            run.sum_gradients()
+            update(optimizers, step, settings.steps, settings)
+            run.end_step(torch.stack(losses).sum())
+    return run.exit_code
 
 
 def main() -> None:

@@ -99,6 +99,5 @@ def fill_gradients(optimizer: Optimizer) -> None:
 
 
 def gradient_norm(model: nn.Module) -> Tensor:
-    """On its way to the CPU. Read it only after the next wait for the device, so that it needs none of its own."""
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    return nn.utils.get_total_norm(gradients).to("cpu", non_blocking=True)
+    return nn.utils.get_total_norm(gradients)

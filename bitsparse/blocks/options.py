@@ -24,12 +24,11 @@ class FP8:
             self._counters[device] = torch.zeros((), dtype=torch.int64, device=device)
         return self._counters[device]
 
-    def take_saturated(self) -> int:
-        """The values that saturated since the last call. This waits for the device."""
-        total = sum(map(int, self._counters.values()))
-        for counter in self._counters.values():
-            counter.zero_()
-        return total
+    def take_saturated(self, device: torch.device) -> Tensor:
+        """The number of values that saturated on this device since the last call."""
+        count = self.counter(device).clone()
+        self.counter(device).zero_()
+        return count
 
 
 @dataclass

@@ -26,7 +26,8 @@ class Bucket:
     def add(self, parameter: Tensor) -> None:
         self.parameters.append(parameter)
         self.offsets.append(self.length)
-        self.strides.append(torch.empty_like(parameter, device="meta").stride())
+        dense = parameter if parameter.is_contiguous() else torch.empty_like(parameter, device="meta")
+        self.strides.append(dense.stride())
         unit = _ALIGNMENT_BYTES // parameter.itemsize
         self.length += -(-parameter.numel() // unit) * unit
 

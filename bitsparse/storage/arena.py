@@ -6,12 +6,14 @@ they have arrived by themselves, a pass or so late, and so never waits.
 """
 
 import array
+import functools
 import itertools
 import math
 import threading
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Callable
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
@@ -262,6 +264,12 @@ def find_arena(handle_or_tag: Tensor) -> BaseArena | None:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def request_stats(arena: Arena) -> Callable[[], ArenaStats]:
+    """`arena.stats()` without the wait. Call the result once the device has come this far."""
+    counters = arena._store.counters.to("cpu", non_blocking=True, copy=True)
+    return functools.partial(read_stats, counters, arena.nbytes, arena._tiles or arena._captured_tiles)
 
 
 def read_stats(counters: Tensor, capacity: int, tiles: int) -> ArenaStats:

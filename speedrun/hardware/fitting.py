@@ -4,14 +4,20 @@ import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from bitsparse.blocks.options import HEAD_CHUNK
-from speedrun import optimizing, ranks, replay
+from bitsparse.compiler import graphs, models
+from bitsparse.compiler.replay import EAGER_PASSES
+from bitsparse.compiler.runner import Runner
+from speedrun import optimizing, ranks
+from speedrun.distributed import gradients
 from speedrun.hardware import memory
+from speedrun.settings import RunSettings
 
 _HEAD_CHUNKS = HEAD_CHUNK, HEAD_CHUNK // 2, HEAD_CHUNK // 4
 _EFFICIENT_TOKENS = 16384  # a smaller pass loses more time than recomputing attention's tensors does
@@ -19,11 +25,11 @@ _MARGIN = 0.02  # of the card, for gaps between allocations
 
 
 class Choice(NamedTuple):
-    settings: Any  # with the microbatch, the attention cache and the replay decided
+    settings: RunSettings  # with the microbatch, the attention cache and the replay decided
     head_chunk: int
 
 
-def choices(settings: Any, world_size: int) -> Iterator[Choice]:
+def choices(settings: RunSettings, world_size: int) -> Iterator[Choice]:
     """From the fastest to the smallest. A microbatch that the user named is the only one."""
     sizes = [settings.microbatch_rows(world_size)]
     while not settings.microbatch_seqs and sizes[-1] > 1:
@@ -65,62 +71,84 @@ def _optimizer_bytes(optimizers: Sequence[Optimizer]) -> tuple[int, int]:
     return state, passing
 
 
+def adopt(runner: Runner, choice: Choice) -> None:
+    runner.replays = choice.settings.replay
+    runner.options.head_chunk = choice.head_chunk
+    runner.options.recompute_attention = choice.settings.attention_cache == "recompute"
+
+
+def first_fit(candidates: Sequence[Choice], room: int, trial: Callable[[Choice, bool], int]) -> tuple[Choice, int]:
+    """The first choice that fits on every rank, and the bytes that it needs.
+
+    `room` is what the passes can have. `trial` runs a choice, with a margin or without, and returns what it needed or
+    runs out of memory. The last choice gets no margin, and its failure is the run's.
+    """
+    *others, last = candidates
+    for choice in others:
+        if not ranks.gather([least_bytes(choice) <= room]).all():
+            continue
+        try:
+            needed = trial(choice, True)
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            needed = 0
+        if ranks.gather([needed]).all():
+            return choice, needed
+    return last, trial(last, False)
+
+
 def fit(
-    model: Any,
+    model: nn.Module,
     optimizers: Sequence[Optimizer],
-    settings: Any,
-    build_arena: Callable[[Any], Any],
-    run_pass: Callable[[Any], object],
-    validate: Callable[[Any], object],
-) -> tuple[Any, int]:
-    """Leaves the model with the first choice that fits on every rank. Returns its settings, and the bytes it needs."""
-    device, runner = next(model.parameters()).device, model.runner
-    *others, last = candidates = list(choices(settings, ranks.count()))
-    (state, passing), replay_below = _optimizer_bytes(optimizers), runner.replay_below
+    settings: RunSettings,
+    run_pass: Callable[[int], object],
+    validate: Callable[[int], object],
+) -> tuple[RunSettings, int]:
+    """Leaves the model with the first choice that fits. Returns its settings, and the bytes that it needs on a GPU.
 
-    def adopt(choice: Choice) -> None:
-        runner.replay_below = replay_below if choice.settings.replay else 0
-        runner.options.head_chunk = choice.head_chunk
-        runner.options.recompute_attention = choice.settings.attention_cache == "recompute"
-        model.arena = build_arena(choice.settings)
-
+    `run_pass` and `validate` each run a microbatch of so many rows.
+    """
+    runner = models.runner_of(model)
+    device = runner.device
+    candidates = list(choices(settings, ranks.count()))
     if device.type != "cuda":
-        adopt(candidates[0])
+        adopt(runner, candidates[0])
         return candidates[0].settings, 0
-    room = memory.capacity(settings.memory_cap_gb, device)
-
-    def trial(choice: Choice, margin: int) -> int:
-        ballast = torch.empty(state + margin, dtype=torch.uint8, device=device)
-        adopt(choice)
-        torch.cuda.reset_peak_memory_stats(device)
-        for _ in range(replay.EAGER_PASSES + 1):
-            run_pass(choice.settings)
-        in_passes = torch.cuda.max_memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        torch.empty(passing, dtype=torch.uint8, device=device)
-        model.zero_grad()
-        validate(choice.settings)
-        del ballast
-        return max(in_passes, torch.cuda.max_memory_allocated(device) + replay.idle_bytes()) - margin
+    state_bytes, passing_bytes = _optimizer_bytes(optimizers)
 
     def clear() -> None:
         model.zero_grad()
-        model.arena = None
-        runner.replay = replay.Replay(runner.options)
+        runner.release()
         gc.collect()
         torch.cuda.empty_cache()
 
+    def trial(choice: Choice, with_margin: bool) -> int:
+        clear()
+        rows = choice.settings.microbatch_seqs
+        margin = int(_MARGIN * capacity) if with_margin else 0
+        ballast = torch.empty(state_bytes + margin, dtype=torch.uint8, device=device)
+        adopt(runner, choice)
+        torch.cuda.reset_peak_memory_stats(device)
+        for _ in range(EAGER_PASSES):
+            run_pass(rows)
+        gradients.side_by_side(model)
+        model.zero_grad()
+        run_pass(rows)  # which is captured, and has gradients of its own
+        if runner.replay.ran_out_of_memory and with_margin:
+            raise torch.OutOfMemoryError("the graphs do not fit")
+        in_passes = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.empty(passing_bytes, dtype=torch.uint8, device=device)
+        model.zero_grad()
+        validate(rows)
+        between_passes = torch.cuda.max_memory_allocated(device) + graphs.idle_bytes()
+        del ballast
+        return max(in_passes, between_passes) - margin
+
     clear()
-    fixed = torch.cuda.memory_allocated(device) + state + sum(each.nbytes for each in model.parameters())
-    for choice in others:
-        needed = 0
-        if ranks.gather([fixed + least_bytes(choice) <= room], device).all():
-            try:
-                needed = trial(choice, int(_MARGIN * room))
-            except RuntimeError as error:
-                if not memory.is_out_of_memory(error):
-                    raise
-            if ranks.gather([needed], device).all():
-                return choice.settings, needed
-            clear()
-    return last.settings, trial(last, 0)
+    capacity = memory.capacity(settings.memory_cap_gb, device)
+    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    room = capacity - torch.cuda.memory_allocated(device) - state_bytes - gradient_bytes
+    choice, needed = first_fit(candidates, room, trial)
+    return choice.settings, needed

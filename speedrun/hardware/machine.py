@@ -13,11 +13,12 @@ from bitsparse import needs
 from speedrun import ranks
 from speedrun.errors import Refusal
 from speedrun.hardware.memory import GIB
+from speedrun.settings import RunSettings
 
 CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check(settings: Any, local_ranks: int | None = None) -> None:
+def check(settings: RunSettings, local_ranks: int | None = None) -> None:
     """Refuses train_gpt's settings if something that they need is missing. A launcher says how many ranks it starts."""
     _refuse(needs.unusable_gpus())
     _check_temporary_folder()
@@ -61,7 +62,7 @@ def _check_temporary_folder() -> None:
         raise Refusal(f"{error.strerror}; make room there, or name another folder in TMPDIR") from None
 
 
-def _check_host_memory(settings: Any, local_ranks: int, on_gpus: bool) -> None:
+def _check_host_memory(settings: RunSettings, local_ranks: int, on_gpus: bool) -> None:
     """A lower bound. Every rank draws the weights on the CPU, and without a GPU it keeps their gradients there too."""
     width = settings.model_dim
     weight_bytes = 4 * 12 * settings.num_layers * width**2 + (4 + 2) * settings.vocab_size * width

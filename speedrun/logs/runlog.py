@@ -114,7 +114,6 @@ class RunLog:
         seconds: float,
         usage: dict[str, float],
         seconds_at_peak: float | None = None,
-        notes: Sequence[str] = (),
     ) -> None:
         """Every figure in `usage` goes under its name to the line, the row and wandb."""
         took, self._last_step_seconds = seconds - self._last_step_seconds, seconds
@@ -122,8 +121,6 @@ class RunLog:
         row = {"step_ms": 1000 * took, "tokens_per_s": self._settings["batch_tokens"] / took, **usage}
         if seconds_at_peak:
             row["peak_flops_share"] = seconds_at_peak / took
-        for note in notes:
-            self.say(note)
         details = " ".join(f"{name}:{value:{_format_of(name)}}" for name, value in row.items())
         self.say(f"step:{step}/{self._settings['steps']} {self._times(step, seconds)} train_loss:{loss:.5f} {details}")
         self._record({"step": step, "train_loss": loss, "train_time_s": seconds, **row})

@@ -19,6 +19,7 @@ from speedrun.errors import Refusal, require_finite
 from speedrun.logs import wandb_run
 from speedrun.logs.logfile import Start, read_starts
 from speedrun.paths import user_path
+from speedrun.settings import RunSettings
 from speedrun.state import checkpoints
 from speedrun.state.optimizer_state import OptimizerState
 
@@ -88,7 +89,7 @@ def _logged_source(out_dir: Path) -> dict[str, str]:
 
 
 def starting_point(
-    settings: Any, source: snapshot.Source | None = None
+    settings: RunSettings, source: snapshot.Source | None = None
 ) -> tuple[Progress, checkpoints.Checkpoint | None, list[str]]:
     """Where a run with train_gpt's settings starts, the checkpoint if it resumes, and what the log should say."""
     out_dir = user_path(settings.out_dir)
@@ -122,7 +123,7 @@ class State:
     def __init__(
         self,
         at: Progress,
-        settings: Any,
+        settings: RunSettings,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         saved: checkpoints.Checkpoint | None,
