@@ -17,11 +17,12 @@ from typing import Any, Literal
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import train_gpt
 from benchmarks import compiling, edits, gpt, plot, timer
 from benchmarks.record import own_device
+from bitsparse.compiler.models import runner_of
 from speedrun import ranks
 from speedrun.config import setting
 from speedrun.logs.metrics import read_metrics
@@ -69,8 +70,10 @@ class _Passes:
         self.count = share if name.endswith("of_the_rows") else 1
         self.batch = gpt.as_rows(gpt.text(own, self.rows * own.seq_len, device), self.rows, own.seq_len)
         recipe: Any = edits.edited(edits.EDITS[name]) if name in edits.EDITS else train_gpt
+        replays = {"original": self.count > 1, "lean_bitsparse": True}  # the original gains only in small passes
         with device:
-            self.models = {arm: recipe.build_model(replace(own.trainer(arm), replay=True), device) for arm in ARMS}
+            trainers = {arm: replace(own.trainer(arm), replay=replays[arm]) for arm in ARMS}
+            self.models = {arm: recipe.build_model(trainer, device) for arm, trainer in trainers.items()}
         self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
         jobs: list[Callable[[], None]] = [
             self.warm_up,
@@ -81,7 +84,7 @@ class _Passes:
 
     def warm_up(self) -> None:
         model = self.models["lean_bitsparse"]
-        with _room(), mock.patch.object(model.runner.options, "recompute_attention", True):  # which takes less room
+        with _room(), mock.patch.object(runner_of(model).options, "recompute_attention", True):  # which takes less room
             for _ in range(2):  # the second adds to gradients, which takes other kernels
                 train_gpt.forward_backward(model, *self.batch)
             model.zero_grad()
@@ -100,7 +103,7 @@ class _Passes:
             gpt.settle(model, self.batch)
             sizes = {name: getattr(settings, name) for name in ("num_layers", "model_dim", "seq_len")}
             rows[arm] = {"arm": arm, "rows": self.rows, **sizes, **gpt.memory_of_pass(model, self.batch)}
-            rows[arm] |= {"replayed": model.runner.replay.nbytes > 0, "pieces": dict(model.runner.pieces)}
+            rows[arm] |= {"replayed": runner_of(model).replay.nbytes > 0, **gpt.pieces_of(model)}
         runs = {arm: partial(self.run, model) for arm, model in self.models.items()}
         times = timer.in_turns(runs, device, settings.repeats)
         for arm, time in times.items():
@@ -120,8 +123,8 @@ class _Passes:
         with self.batch.device:
             exact = GPT(self.settings.trainer("dense"), None).float()
         exact.load_state_dict(self.models["original"].state_dict())
-        truth = gradients(exact, nn.Module.__call__(exact, *self.batch))
-        theirs, ours = (gradients(model, train_gpt.forward(model, *self.batch)) for model in self.models.values())
+        truth = gradients(exact, exact(*self.batch))
+        theirs, ours = (gradients(model, model(*self.batch)) for model in self.models.values())
         ratios = {
             name: ((ours[name] - want).norm() / (theirs[name] - want).norm()).item() for name, want in truth.items()
         }

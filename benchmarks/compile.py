@@ -13,6 +13,7 @@ import bitsparse
 from benchmarks import compiling, footprint, gpt, plot, processes, timer, upstream, weights
 from benchmarks.processes import Link
 from benchmarks.record import Record, own_device
+from bitsparse.compiler import graphs
 from speedrun.config import read_settings, setting
 from speedrun.data import fineweb
 from speedrun.errors import Refusal, exit_on_refusal
@@ -61,21 +62,10 @@ def compiled(settings: Settings, arm: Arm, model: nn.Module) -> Any:
     return bitsparse.compile(model, ffn_cache="dense") if arm == "lean_dense" else bitsparse.compile(model)
 
 
-def pieces_of(model: nn.Module) -> plot.Row:
-    """How many kernels each piece got, and why the others got none."""
-    report = bitsparse.report(model)
-    return {
-        "pieces": {name: piece.count for name, piece in report.items()},
-        "missed": [f"{name}: {reason}" for name, piece in report.items() for reason in piece.missed],
-    }
-
-
 def peak_mib(run: Callable[[], object], case: Case, device: torch.device) -> float:
     """On a GPU all that the process holds, so that nothing which a compiler keeps to itself is left out."""
     if device.type != "cuda":
         return footprint.peak_mib(run, device, [*case.model.parameters(), *case.batch])
-    from bitsparse.compiler import graphs
-
     torch.cuda.reset_peak_memory_stats(device)
     run()
     return (torch.cuda.max_memory_allocated(device) + graphs.idle_bytes()) / memory.MIB
@@ -105,7 +95,7 @@ def run_arm(settings: Settings, name: CaseName, arm: Arm, link: Link) -> None:
             passes(1)  # the card was another process's until now
             answer = {"ms": timer.time_ms(partial(passes, settings.turn_passes), device) / settings.turn_passes}
         else:
-            answer = {} if arm == "torch" else pieces_of(model)
+            answer = {} if arm == "torch" else gpt.pieces_of(model)
 
 
 def draw(results: plot.Results) -> Figure:

@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import compiling, plot, processes, upstream
-from benchmarks.compile import pieces_of
+from benchmarks import compiling, gpt, plot, processes, upstream
 from benchmarks.processes import Link
 from benchmarks.record import Record
 from speedrun.config import read_settings, setting
@@ -42,7 +41,7 @@ def run_arm(arm: str, script: Path, seed: int, link: Link) -> None:
     if not curve:
         raise Refusal("the script printed no validation loss")
     link.reply({"val_loss": curve[-1]["val_loss"], "curve": curve})
-    link.reply(pieces_of(variables["model"]) if arm == "bitsparse" else {})
+    link.reply(gpt.pieces_of(variables["model"]) if arm == "bitsparse" else {})
 
 
 def draw(results: plot.Results) -> Figure:

@@ -37,7 +37,8 @@ def reserved_mib(device: torch.device) -> float | None:
 
 def arena_use(arena: Arena | None) -> dict[str, float]:
     """Of the last pass."""
-    return {name: value for name, value in measures.of_arena(arena).items() if name != "arena_used_mib"}
+    figures = {} if arena is None else measures.of_arena(arena.stats())
+    return {name: value for name, value in figures.items() if name != "arena_used_mib"}
 
 
 def unless_out_of_memory(measure: Callable[[], T]) -> T | None:

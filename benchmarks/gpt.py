@@ -11,18 +11,20 @@ from unittest import mock
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import bitsparse
 import train_gpt
 from benchmarks import compiling, footprint
 from benchmarks.record import own_device
-from speedrun import ranks
+from bitsparse.compiler import reporting
+from bitsparse.compiler.models import runner_of
+from bitsparse.compiler.replay import EAGER_PASSES
+from speedrun import ranks, validation
 from speedrun.config import setting
 from speedrun.data import batches, fineweb
 from speedrun.errors import Refusal
 from speedrun.hardware.memory import MIB
-from speedrun.replay import EAGER_PASSES
 from train_gpt import GPT
 
 TrainerArm = Literal[
@@ -75,7 +77,7 @@ class Settings(compiling.Settings):
 
     def hidden_bytes(self, model: GPT, tokens: int) -> int:
         """One dense hidden tensor for each layer, of which the trainer's arena_density is a share."""
-        return self.num_layers * tokens * 4 * self.model_dim * (1 if model.runner.options.fp8 else 2)
+        return self.num_layers * tokens * 4 * self.model_dim * (1 if runner_of(model).options.fp8 else 2)
 
 
 def switches(arm: str) -> dict[str, Any]:
@@ -181,20 +183,29 @@ def one_pass(model: GPT, batch: Tensor) -> None:
 
 def settle(model: GPT, batch: Tensor) -> None:
     """Runs passes until everything is compiled, and captured if it is going to be."""
-    for _ in range(EAGER_PASSES + 2 if model.runner.replay_below else 1):
+    for _ in range(EAGER_PASSES + 2 if runner_of(model).replays else 1):
         one_pass(model, batch)
 
 
 def memory_of_pass(model: GPT, batch: Tensor) -> dict[str, float]:
     """The peak with weights, gradients, batch, arena and CUDA graphs, and the arena's use."""
     peak = footprint.peak_mib(lambda: one_pass(model, batch), batch.device, [*model.parameters(), batch, model.arena])
-    peak += model.runner.replay.nbytes / MIB
+    peak += runner_of(model).replay.nbytes / MIB
     return {"tokens": batch[0].numel(), "peak_mib": peak, **footprint.arena_use(model.arena)}
+
+
+def pieces_of(model: nn.Module) -> dict[str, Any]:
+    """How many kernels each piece got, and why the others got none."""
+    report = reporting.by_piece(runner_of(model))
+    return {
+        "pieces": {name: piece.count for name, piece in report.items()},
+        "missed": [f"{name}: {reason}" for name, piece in report.items() for reason in piece.missed],
+    }
 
 
 def nonzero(settings: Settings, weights: Weights, stream: Tensor) -> dict[str, Any]:
     model = build(replace(settings, compile=False), "dense", weights, stream.device)
-    shares = train_gpt.nonzero_shares(model, as_rows(stream, 4, settings.seq_len))
+    shares = validation.nonzero_shares(model, as_rows(stream, 4, settings.seq_len))
     return {"nonzero": sum(shares) / len(shares), "nonzero_by_layer": shares}
 
 

@@ -49,22 +49,6 @@ class HostClock:
         return timed
 
 
-class Moment:
-    """When the device gets to this point of its queue. Making one waits for nothing."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_host = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-
-    def ms_since(self, earlier: "Moment") -> float:
-        if self._event is None or earlier._event is None:
-            return 1000 * (self._on_host - earlier._on_host)
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event)
-
-
 class Span(NamedTuple):
     """A kernel, a copy or a fill on the GPU."""
 

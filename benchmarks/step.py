@@ -17,6 +17,7 @@ from torch import Tensor
 import train_gpt
 from benchmarks import cases, compiling, footprint, gpt, plot, timer
 from benchmarks.record import Record, own_device
+from bitsparse.compiler.models import runner_of
 from bitsparse.ops import kernel_path
 from speedrun import ranks
 from speedrun.config import read_settings, setting
@@ -98,7 +99,7 @@ def measure_arm(settings: Settings, model: GPT, original: GPT | None, stream: Te
     full = memory_at(settings, model, stream, settings.rows)
     passes = {each: partial(gpt.one_pass, each, batch) for each in (model, original) if each is not None}
     times = timer.in_turns(passes, device, settings.repeats)
-    row = full | footprint.fit([few, full]) | times[model] | {"replayed": model.runner.replay.nbytes > 0}
+    row = full | footprint.fit([few, full]) | times[model] | {"replayed": runner_of(model).replay.nbytes > 0}
     if original is not None:
         row |= {"original_ms": times[original]["ms"], "ratio": times[model]["ms"] / times[original]["ms"]}
     return row | {f"few_rows_{key}": value for key, value in few.items()}

@@ -24,6 +24,7 @@ from speedrun.config import read_settings, setting
 from speedrun.data import fineweb
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.hardware import memory
+from speedrun.hardware.measures import Moment
 from speedrun.logs.metrics import read_metrics
 
 Arm = Literal["original", "default", "fp8", "lean_dense"]
@@ -70,11 +71,11 @@ def timed_turn(settings: Settings, collectives: Collectives) -> Steps:
     with clock.watching_waits():
         yield from steps(LEAD_IN_STEPS)
         collectives.clear()
-        start = pacing.Moment(device)
+        start = Moment(device)
         host_start = clock.read_ms()
         yield from steps(settings.turn_steps)
         host_ms = clock.read_ms() - host_start
-        ms = pacing.Moment(device).ms_since(start)
+        ms = 1000 * Moment(device).seconds_since(start)
     times = {"ms": ms / settings.turn_steps, "host_ms": host_ms / settings.turn_steps}
     return times | collectives.per_step(settings.turn_steps)
 

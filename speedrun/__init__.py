@@ -1,1 +1,1 @@
-"""What the trainer needs that is not the recipe: settings, shards, ranks, checkpoints, logs and its own kernels."""
+"""What the trainer needs that is not the recipe: settings, data, ranks, checkpoints, logs and their analysis."""

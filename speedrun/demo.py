@@ -22,11 +22,11 @@ import train_gpt
 from speedrun import compare, ranks, verdict
 from speedrun.analysis.compare_figure import draw
 from speedrun.analysis.runs import Group, Run
+from speedrun.compiling import WITHOUT_LEAN
 from speedrun.config import as_flags, read_settings
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.hardware import machine, memory
 from speedrun.logs.logfile import read_starts, step_line
-from speedrun.compiling import WITHOUT_LEAN
 from speedrun.shards import write_shard
 
 ROOT = Path(__file__).resolve().parents[1]

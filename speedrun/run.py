@@ -84,7 +84,9 @@ class Run(Generic[Settings]):
             self._finish()
         return True
 
-    def start(self, model: nn.Module, optimizers: Sequence[Optimizer], forward_backward: warmup.ForwardBackward) -> None:
+    def start(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], forward_backward: warmup.ForwardBackward
+    ) -> None:
         """Loads the checkpoint, opens the log, and finds a microbatch that fits. Fill `state` after this call."""
         settings = self._settings
         runner = models.find_runner(model)

@@ -5,7 +5,6 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -32,11 +31,11 @@ def check(settings: RunSettings, local_ranks: int | None = None) -> None:
             _refuse(needs.no_fp8(index) if settings.fp8 else None, ", or pass --fp8 false")
         _refuse(needs.no_triton() if uses_triton else None)
     elif settings.compile and not settings.lean:  # with lean, only an edit gives the compiler any work
-        require_cpu_compiler()
+        _require_cpu_compiler()
     _check_host_memory(settings, local_ranks, on_gpus)
 
 
-def require_cpu_compiler() -> None:
+def _require_cpu_compiler() -> None:
     inductors = ("clang++" if sys.platform == "darwin" else "g++",)
     _refuse(needs.no_compiler("CXX", inductors, "c++"), "; or pass --compile false")
 

@@ -27,8 +27,6 @@ def gradients(model, rows=8, passes=1, plain=False):
     model.zero_grad()
     for seed in range(passes):
         torch.manual_seed(seed)
-        if model.arena is not None:
-            model.arena.reset()
         loss = (nn.Module.__call__ if plain else type(model).__call__)(model, *batch(rows, device, seed))
         (3 * loss).backward()
         total += loss.detach()

@@ -6,14 +6,16 @@ import pytest
 import torch
 from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
+from speedrun.lean import FP8, Options
 
 import train_gpt
 from bitsparse import Arena
 from bitsparse.blocks import head, mlp
+from bitsparse.compiler import reporting
+from bitsparse.compiler.models import runner_of
 from bitsparse.reference.lean import IGNORED, cap
+from speedrun import validation
 from speedrun.hardware import memory
-from speedrun.lean import FP8, Options
-from speedrun.logs import report
 
 pytestmark = pytest.mark.usefixtures("needs_fp8")
 
@@ -27,10 +29,10 @@ def assert_near(ours, truth, limit=0.2):
 
 def test_gradients_are_the_recipes_to_the_precision_of_fp8(device):
     truth, model = gradients(build(device).float(), passes=2, plain=True), build(device, fp8=True)
-    model.runner.options.head_chunk = 200
+    runner_of(model).options.head_chunk = 200
     ours = gradients(model, passes=2)
     assert_near(ours, truth)
-    assert error(ours["loss"], truth["loss"]) < 2e-3 and not model.runner.options.fp8.left_out
+    assert error(ours["loss"], truth["loss"]) < 2e-3 and not runner_of(model).options.fp8.left_out
     bf16 = gradients(build(device), passes=2)
     for name in "blocks.1.mlp.fc.weight", "proj.weight":
         assert error(ours[name], truth[name]) > 2 * error(bf16[name], truth[name])
@@ -84,7 +86,7 @@ def test_a_hundredfold_jump_saturates_nothing(device, what):
     if what == "x":  # bf16 cannot hold the branch beside so large a stream
         del truth["x"], truth["y"]
     assert_near(ours, truth, 0.25)
-    assert options.fp8.take_saturated() == 0
+    assert options.fp8.take_saturated(x.device) == 0
 
 
 def test_values_that_saturate_are_counted_once(device):
@@ -92,7 +94,7 @@ def test_values_that_saturate_are_counted_once(device):
     parameters["gains"].fill_(1)
     x[[3, 69]] = parameters["w_up"][[5, 63]].bfloat16()
     assert all(each.isfinite().all() for each in results(in_fp8(options), x, dy, parameters).values())
-    assert (options.fp8.take_saturated(), options.fp8.take_saturated()) == (2, 0)
+    assert (options.fp8.take_saturated(x.device), options.fp8.take_saturated(x.device)) == (2, 0)
 
 
 def test_at_step_0_only_the_head_has_a_gradient(device):
@@ -140,8 +142,8 @@ def test_rounding_the_heads_weights_pushes_x_nowhere(device):
 
 def test_validation_runs_in_bf16(device):
     tokens = batch(2, device)
-    fp8, bf16 = (train_gpt.validation_pass(build(device, fp8=fp8), *tokens, 2) for fp8 in (True, False))
-    assert fp8 == bf16 != build(device, fp8=True)(*tokens)
+    fp8, bf16 = (validation.first_pass(build(device, fp8=fp8), tokens, 2) for fp8 in (True, False))
+    assert fp8 == bf16 != build(device, fp8=True)(*tokens).item() / tokens[0].numel()
 
 
 def test_a_block_keeps_one_byte_for_each_hidden_value():
@@ -158,7 +160,7 @@ def test_what_fp8_cannot_take_stays_in_bf16_with_a_warning(monkeypatch):
     monkeypatch.setattr(train_gpt, "SOFTCAP", 30.0)
     model = build("cpu", fp8=True)
     assert_near(gradients(model), gradients(build("cpu").float(), plain=True))
-    warnings = [line for line in report.pieces(model, train_gpt.Settings(fp8=True), 2) if "warning" in line]
+    warnings = [line for line in reporting.describe(runner_of(model)) if "warning" in line]
     assert len(warnings) == 1 and "a soft cap of at most 15" in warnings[0]
 
 
@@ -166,4 +168,4 @@ def test_what_fp8_cannot_take_stays_in_bf16_with_a_warning(monkeypatch):
 def test_a_replayed_pass_equals_an_eager_one():
     replayed, eager = build("cuda", fp8=True), build("cuda", fp8=True, replay=False)
     ours, theirs = gradients(replayed, passes=5), gradients(eager, passes=5)
-    assert replayed.runner.replay.nbytes and all(error(ours[name], want) < 1e-2 for name, want in theirs.items())
+    assert runner_of(replayed).replay.nbytes and all(error(ours[name], want) < 1e-2 for name, want in theirs.items())

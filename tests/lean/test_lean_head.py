@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import error
+from speedrun.lean import Options
 
 from bitsparse.blocks import head
 from bitsparse.kernels.choice import kernel_path
 from bitsparse.reference.lean import IGNORED, cap
-from speedrun.lean import Options
 
 pytestmark = pytest.mark.gpu
 

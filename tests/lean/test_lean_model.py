@@ -8,9 +8,10 @@ from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
 
 from bitsparse.blocks import head
+from bitsparse.blocks.options import Options
+from bitsparse.compiler.models import runner_of
 from bitsparse.kernels import choice as backends
 from speedrun.hardware import memory
-from speedrun.lean import Options
 
 EVERY_PIECE = {"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1}
 CACHES = [{"ffn_cache": cache} for cache in ("dense", "bitsparse", "checkpoint")] + [
@@ -25,9 +26,9 @@ def names(settings):
 def assert_as_good_as_plain(device, settings):
     truth = gradients(build(device).float(), passes=2, plain=True)
     model = build(device, **settings)
-    model.runner.options.head_chunk = 200
+    runner_of(model).options.head_chunk = 200
     plain, ours = gradients(model, passes=2, plain=True), gradients(model, passes=2)
-    assert model.runner.pieces == EVERY_PIECE
+    assert runner_of(model).pieces.counts == EVERY_PIECE
     assert error(ours.pop("loss"), truth["loss"]) < 1e-3
     for name, grad in ours.items():
         assert error(grad, truth[name]) <= 1.5 * error(plain[name], truth[name]), name
@@ -48,9 +49,9 @@ def test_on_a_gpu_gradients_are_the_recipes(settings, fused, monkeypatch):
 @pytest.mark.parametrize("settings", CACHES, ids=names)
 def test_in_fp32_gradients_are_the_recipes_to_rounding(settings):
     model = build("cpu", **settings).float()
-    model.runner.options.head_chunk = 100
+    runner_of(model).options.head_chunk = 100
     truth, ours = (gradients(model, rows=2, passes=2, plain=plain) for plain in (True, False))
-    assert model.runner.pieces == EVERY_PIECE and ours.keys() == truth.keys()
+    assert runner_of(model).pieces.counts == EVERY_PIECE and ours.keys() == truth.keys()
     for name, grad in ours.items():
         assert error(grad, truth[name]) < 1e-5, name
 
@@ -118,7 +119,7 @@ def test_a_model_keeps_its_kernels_after_the_tracers_limit_was_put_back():
     with torch._dynamo.config.patch(recompile_limit=1):
         model = build("cpu").float()
         gradients(model, rows=7)
-    assert model.runner.pieces == EVERY_PIECE
+    assert runner_of(model).pieces.counts == EVERY_PIECE
 
 
 def test_a_copy_of_the_model_is_a_model_of_its_own():
@@ -126,4 +127,4 @@ def test_a_copy_of_the_model_is_a_model_of_its_own():
     want = gradients(model, rows=2)
     twin = copy.deepcopy(model)
     assert error(gradients(twin, rows=2)["proj.weight"], want["proj.weight"]) < 1e-6
-    assert twin.runner.pieces == EVERY_PIECE and twin.arena is not model.arena
+    assert runner_of(twin).pieces.counts == EVERY_PIECE and twin.arena is not model.arena

@@ -5,13 +5,14 @@ import torch
 from checks import error
 from models import batch, build, gradients
 
+import bitsparse
 import train_gpt
 from benchmarks.edits import edited
+from bitsparse.compiler import graphs
+from bitsparse.compiler.models import runner_of
 from bitsparse.kernels import choice as backends
-from speedrun import replay
 
 SECOND = "return x + self.mlp(self.norm2(x))"
-REPLAYED = "passes are replayed as CUDA graphs"
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +22,10 @@ def fused(monkeypatch):
 
 def pair(recipe=train_gpt, **settings):
     return [build("cuda", recipe, replay=replays, **settings) for replays in (False, True)]
+
+
+def why_not(model):
+    return runner_of(model).replay.why_not
 
 
 def assert_alike(want, got):
@@ -41,13 +46,13 @@ def test_accumulation_as_the_density_and_the_misses_change(settings):
     models, misses = pair(arena_density=0.3, **settings), []
     for shift in (0, -3, 4):
         for model in models:
-            for mlp in train_gpt.mlps_of(model):
-                mlp.fc.bias.data += shift
+            for block in model.blocks:
+                block.mlp.fc.bias.data += shift
         assert_same_passes(models)
         misses.append(models[1].arena and models[1].arena.stats().missed_tiles)
-    assert models[1].runner.news() == [REPLAYED] and not models[0].runner.news()
+    assert not why_not(models[1]) and why_not(models[0])
     assert models[1].arena is None or misses[1] == 0 < misses[0] < misses[2]
-    assert models[1].runner.replay.nbytes > 0 < replay.idle_bytes()
+    assert runner_of(models[1]).replay.nbytes > 0 < graphs.idle_bytes()
 
 
 @pytest.mark.gpu
@@ -58,7 +63,7 @@ def test_dropout_draws_anew_in_each_replay(compile):
     )
     assert_same_passes(models, passes=5)
     first, second = (train_gpt.forward_backward(models[1], *batch(8, "cuda")) for _ in range(2))
-    assert first != second and models[1].runner.news() == [REPLAYED]
+    assert first != second and not why_not(models[1])
 
 
 @pytest.mark.gpu
@@ -66,12 +71,14 @@ def test_dropout_draws_anew_in_each_replay(compile):
 def test_an_edit_that_depends_on_the_step_and_the_data(step, replayed):
     loss = "self.loss(self.trunk(tokens) * (1 + self.step) * (tokens[..., None] > 99), targets) * (1 + self.step)"
     models = pair(edited({"self.loss(self.trunk(tokens), targets)": loss}))
-    for at in range(4):
+    said = []
+    for model in models:
+        runner_of(model).announce = said.append
+    for at in range(6):
         for model in models:
             model.step = step(at)
         assert_same_passes(models)
-    news = models[1].runner.news()
-    assert news == [REPLAYED] if replayed else any("keeps changing" in note for note in models[0].runner.news() + news)
+    assert not why_not(models[1]) if replayed else any("keeps changing" in message for message in said)
 
 
 @pytest.mark.gpu
@@ -86,8 +93,7 @@ def test_an_edit_that_depends_on_the_step_and_the_data(step, replayed):
 def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(change, reason):
     models = pair(edited({SECOND: change}))
     assert_same_passes(models)
-    (note,) = models[1].runner.news()
-    assert note.startswith("passes are not replayed, because") and reason in note
+    assert why_not(models[1]) and reason in why_not(models[1])
 
 
 @pytest.mark.gpu
@@ -97,9 +103,9 @@ def test_other_uses_of_a_replayed_pass():
     for model in models:
         held = {name: parameter.grad for name, parameter in model.named_parameters()}
         model.zero_grad()  # the old gradients are still held, so they must stay as they are
-        first, second = (train_gpt.forward(model, *batch(8, "cuda", seed)) for seed in (7, 8))
+        first, second = (model(*batch(8, "cuda", seed)) for seed in (7, 8))
         (first + 2 * second).backward()
-        asked = torch.autograd.grad(train_gpt.forward(model, *batch(8, "cuda")), model.proj.weight)[0]
+        asked = torch.autograd.grad(model(*batch(8, "cuda")), model.proj.weight)[0]
         results.append([held, {name: parameter.grad for name, parameter in model.named_parameters()}, {"": asked}])
     for want, got in zip(*results, strict=True):
         assert_alike(want, got)
@@ -108,11 +114,24 @@ def test_other_uses_of_a_replayed_pass():
     assert_same_passes(models, passes=5)
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [(lambda x: x.sin(), "on the CPU"), (lambda x: x.sin() if x.sum() > 0 else x, "not traced as one graph")],
-)
-def test_obstacles_are_found_in_the_trace(function, reason):
-    found = []
-    torch.compile(function, backend=lambda module, _: found.append(replay.obstacle(module)) or module)(torch.ones(2))
-    assert reason in found[0]
+@pytest.mark.gpu
+def test_a_second_backward_and_a_gradient_hook():
+    models, results = pair(), []
+    assert_same_passes(models)
+    for model in models:
+        model.zero_grad()
+        model.proj.weight.register_hook(lambda grad: 2 * grad)
+        loss = model(*batch(8, "cuda"))
+        loss.backward(retain_graph=True)
+        loss.backward()
+        results.append({name: parameter.grad for name, parameter in model.named_parameters()})
+    assert not why_not(models[1])
+    assert_alike(*results)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(models[1](*batch(8, "cuda")), models[1].proj.weight, create_graph=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"fp8": True}, {"attention_cache": "recompute"}], ids=str)
+def test_verify_passes_on_this_card(settings):
+    assert bitsparse.verify(build("cuda", **settings), *batch(8, "cuda"))

@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -11,8 +10,10 @@ import torch
 
 import sample
 from speedrun import ranks, snapshot
+from speedrun.data import batches
+from speedrun.distributed import gradients
 from speedrun.errors import Refusal
-from speedrun.state import checkpoints
+from speedrun.state import checkpoints, progress
 
 import toy
 
@@ -160,14 +161,13 @@ def work_as_a_rank(folder):
             recipe.train(recipe.Settings(**resumed), toy.CPU)
 
         model = torch.nn.ParameterList([torch.ones(2, 2), torch.ones(()), torch.ones(1, 2, 3), torch.ones(3, 3)])
-        for parameter in list(model)[ranks.rank() : 3]:  # as a replayed graph leaves them, with no hook fired
+        for parameter in list(model)[ranks.rank() : 3]:
             parameter.grad = torch.full_like(parameter, 1 + ranks.rank())
-        with ranks.summing_gradients(model.parameters()):
-            pass
+        gradients.sum_over_ranks(model)
         assert [parameter.grad.unique().item() for parameter in model] == [1, 3, 3, 0]
 
         optimizers = [torch.optim.SGD(model.parameters())]
-        state = recipe.progress.State(recipe.progress.Progress(), recipe.Settings(), model, optimizers, None)
+        state = progress.State(progress.Progress(), recipe.Settings(), model, optimizers, None)
         with state.seeded():
             own = ranks.gather_objects(torch.rand(()).item())
         assert len(set(own)) == 2 and len(set(ranks.gather_objects(torch.rand(()).item()))) == 1
@@ -192,7 +192,7 @@ def test_a_resumed_run_equals_an_unbroken_one(one_rank, two_ranks, name):
 
 def test_parameters_of_any_shape_train_alike_on_one_and_two_ranks(one_rank, two_ranks):
     recipe, settings = one_rank["parameters"]
-    plan = recipe.batches.plan_batches(settings["train_files"], 64, 4)
+    plan = batches.plan_batches(settings["train_files"], 64, 4)
     used = [(batch.shard.read(batch.offset, 64)[::32] > 20).sum() for batch in plan]
     assert 0 in used and 1 in used  # steps in which no rank, and only one, reaches the rare parameters
 
@@ -213,9 +213,9 @@ def test_parameters_of_any_shape_train_alike_on_one_and_two_ranks(one_rank, two_
 
 def test_a_dropped_step_and_more_validations_leave_no_trace(one_rank, monkeypatch):
     recipe, settings = one_rank["random"]
-    stopped, batch_gradients = cut(settings, 1, "stopped") | {"val_every": 1}, recipe.batch_gradients
+    stopped = cut(settings, 1, "stopped") | {"val_every": 1}
     with monkeypatch.context() as patch:
-        patch.setattr(recipe, "batch_gradients", lambda *a: signal.raise_signal(signal.SIGTERM) or batch_gradients(*a))
+        patch.setattr(recipe, "forward_backward", toy.signalling(recipe.forward_backward))
         assert train(recipe, stopped) == 143
     train(recipe, stopped)
     assert toy.losses(stopped, "train_loss") == toy.losses(settings, "train_loss")
@@ -254,13 +254,6 @@ def test_every_parameter_needs_exactly_one_optimizer(tmp_path, optimizers, words
     with pytest.raises(Refusal, match=words):
         train(edited(tmp_path, CHANGED_OPTIMIZERS.format(optimizers)), toy.tiny_run(tmp_path))
     assert not (tmp_path / "run").exists()
-
-
-def test_one_rank_leaves_the_parameters_alone():
-    parameters = iter([1, 2])
-    with ranks.summing_gradients(parameters):
-        pass
-    assert list(parameters) == [1, 2]
 
 
 def test_sampling_is_in_eval_mode_and_names_other_code(tmp_path, capsys, monkeypatch):

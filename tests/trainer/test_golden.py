@@ -28,7 +28,9 @@ def assert_golden_gradients(settings, device):
     inputs, targets = next(batches.load_batches(plan, settings.batch_tokens, settings.seq_len, device))
     with ranks.joined(device):
         model = train_gpt.build_model(settings, device)
-        train_gpt.batch_gradients(model, inputs, targets, settings.microbatch_rows(1))
+        rows = settings.microbatch_rows(1)
+        for microbatch in zip(inputs.split(rows), targets.split(rows), strict=True):
+            train_gpt.forward_backward(model, *microbatch)
     norms = {name: parameter.grad.float().norm().item() for name, parameter in model.named_parameters()}
     assert norms == pytest.approx(toy.GOLDEN["first_step_grad_norm"], rel=0.02)
 

@@ -195,13 +195,9 @@ def test_a_wrapped_muons_state_is_dealt_out_to_another_rank_count(folder):
 
 
 def test_a_stop_in_a_step_leaves_no_statistics_half_gathered(folder):
-    def batch_gradients(*arguments, **options):
-        signal.raise_signal(signal.SIGTERM)
-        return original(*arguments, **options)
-
-    original, settings = train_gpt.batch_gradients, settings_of(folder, "stopped")
+    settings = settings_of(folder, "stopped")
     with ranks.joined(toy.CPU):
-        with mock.patch.object(train_gpt, "batch_gradients", batch_gradients):
+        with mock.patch.object(train_gpt, "forward_backward", toy.signalling(train_gpt.forward_backward)):
             train("statistics", settings, code=128 + signal.SIGTERM)
         train("statistics", settings | {"resume": True})
     assert toy.losses(settings) == toy.losses(settings_of(folder, "statistics_on_1"))

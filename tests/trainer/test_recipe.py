@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import compat, ranks, segments
+from bitsparse.compiler import compat, segments
+from speedrun import ranks, validation
+from speedrun.distributed import gradients as summing
 from speedrun.hardware import memory
 from train_gpt import Settings
 
@@ -116,7 +118,7 @@ def test_the_arena_is_a_share_of_one_hidden_tensor_a_layer():
 
 
 @pytest.mark.parametrize("cache", ["dense", "bitsparse", "checkpoint"])
-def test_without_lean_a_model_compiles_once_and_keeps_what_it_should(monkeypatch, cache):
+def test_without_lean_a_model_compiles_once_to_train_and_once_to_validate_and_keeps_what_it_should(monkeypatch, cache):
     graphs = []
 
     def backend(graph, inputs):
@@ -138,13 +140,13 @@ def test_without_lean_a_model_compiles_once_and_keeps_what_it_should(monkeypatch
     for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 0.05 * theirs.grad.norm()
 
-    settings, val = Settings(**SMALL | changes | {"compile": True}), torch.randint(64, (2, 8, 32))
-    with ranks.joined(toy.CPU):
-        train_gpt.warm_up(model, train_gpt.build_optimizers(model), settings, val)
-        train_gpt.validation_loss(model, settings, val)
-        train_gpt.nonzero_shares(model, val)
-        train_gpt.batch_gradients(model, *torch.randint(64, (2, 12, 32)), rows=6)
+    train_gpt.forward_backward(model, *torch.randint(64, (2, 6, 32)))
     assert len(graphs) == 1
+    val = torch.randint(64, (2, 8, 32))  # a whole microbatch, and a part of one
+    validation.first_pass(model, val, 6)
+    validation.mean_loss(model, val, 6, must_stop=bool)
+    validation.nonzero_shares(model, val)
+    assert len(graphs) == 2
     torch._dynamo.reset()  # or later tests would find this back end's graphs
 
 
@@ -164,50 +166,51 @@ def test_ffn_cache_changes_only_the_memory(lean):
             assert (ours - dense).norm() <= 0.01 * dense.norm()
 
 
-def test_gradients_are_sent_in_a_fixed_order_while_backward_runs(monkeypatch):
+def test_gradients_are_summed_in_one_buffer_for_each_type(monkeypatch):
     model, inputs, targets = small_model(lean=True)
-    sent, all_reduce = [], torch.distributed.all_reduce
-
-    def record(tensor, **options):
-        sent.append((tensor, model.embed.weight.grad is None))
-        return all_reduce(tensor, **options)
-
-    monkeypatch.setattr(torch.distributed, "all_reduce", record)
-    with ranks.joined(toy.CPU):
-        monkeypatch.setattr(ranks, "count", lambda: 2)  # a single rank sends nothing
-        train_gpt.batch_gradients(model, inputs, targets, rows=6)
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2][::-1]
-    assert all(tensor is matrix.grad for (tensor, _), matrix in zip(sent[:-1], matrices, strict=True))
-    assert [early for _, early in sent] == [True] * (len(matrices) - 1) + [False, False]
+    train_gpt.forward_backward(model, inputs, targets)
+    own = [parameter.grad.clone() for parameter in model.parameters()]
+    sent = []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda buffer: sent.append(buffer.mul_(2)))
+    summing.sum_over_ranks(model)
+    assert not sent  # by a single rank
+    monkeypatch.setattr(ranks, "count", lambda: 2)
+    model.zero_grad()
+    train_gpt.forward_backward(model, inputs, targets, sum_over_ranks=True)
+    assert [buffer.dtype for buffer in sent] == [torch.bfloat16, torch.float32]
+    assert all(torch.equal(parameter.grad, 2 * grad) for parameter, grad in zip(model.parameters(), own, strict=True))
+    summing.sum_over_ranks(model)
+    assert [buffer.data_ptr() for buffer in sent[2:]] == [buffer.data_ptr() for buffer in sent[:2]]
 
 
 def test_validation_loss_does_not_depend_on_the_microbatch():
     model, *_ = small_model()
     val = torch.randint(64, (2, 7, 32))
     with ranks.joined(toy.CPU):
-        losses = [train_gpt.validation_loss(model, Settings(**SMALL, microbatch_seqs=size), val) for size in (1, 3, 6)]
+        losses = [validation.mean_loss(model, val, size, must_stop=bool) for size in (1, 3, 6)]
     assert losses == pytest.approx([model(*val).item() / (7 * 32)] * 3, abs=1e-5)
 
 
 def test_nonzero_shares_are_by_layer():
     model, *val = small_model()
     torch.nn.init.constant_(model.blocks[1].mlp.fc.bias, -100)
-    assert train_gpt.nonzero_shares(model, torch.stack(val)) == pytest.approx([0.5, 0], abs=0.03)
+    assert validation.nonzero_shares(model, torch.stack(val)) == pytest.approx([0.5, 0], abs=0.03)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lean", [False, True])
-def test_a_step_never_waits_for_the_gpu(lean):
-    device = torch.device("cuda", 0)
-    with ranks.joined(device):
-        model = train_gpt.build_model(Settings(**SMALL, lean=lean), device)
-        optimizers, (inputs, targets) = train_gpt.build_optimizers(model), torch.randint(64, (2, 12, 32), device=device)
-        try:
-            for step, mode in enumerate(["default", "error"]):
-                torch.cuda.set_sync_debug_mode(mode)
-                loss = train_gpt.batch_gradients(model, inputs, targets, rows=6)
-                train_gpt.optimizing.gradient_norm(model)
-                train_gpt.update(optimizers, step, 10)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert 0 < loss.item() / inputs.numel() < 5
+def test_a_step_never_waits_for_the_work_that_it_has_queued(tmp_path, monkeypatch, lean):
+    """PyTorch's debug mode refuses every wait but that for an event, and the loop's events are of earlier passes."""
+    update = train_gpt.update
+
+    def update_and_watch(optimizers, step, *rest):
+        update(optimizers, step, *rest)
+        torch.cuda.set_sync_debug_mode("error" if step < 4 else "default")
+
+    monkeypatch.setattr(train_gpt, "update", update_and_watch)
+    settings = toy.tiny_run(tmp_path, lean=lean, val_every=0, microbatch_seqs=2)
+    try:
+        toy.train_here(settings, torch.device("cuda", 0))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(toy.losses(settings, "train_loss")) == 6

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import train_gpt
+from bitsparse.compiler.runner import Runner
 from speedrun.state import checkpoints, progress
 
 import toy
@@ -159,24 +160,17 @@ def test_ctrl_c_saves(unbroken, tmp_path, refusal):
     assert_identical(settings, unbroken)
 
 
-@pytest.mark.parametrize(("signal_at", "passes"), [(2, 3), (3, 4), (11, 11)])
-def test_a_stop_within_a_validation_or_a_step_leaves_no_trace(tmp_path, monkeypatch, signal_at, passes):
-    """The run makes 2 passes to validate, 4 in each of two steps, and 2 to validate. A void step makes its last."""
+@pytest.mark.parametrize(("signal_at", "passes", "saved"), [(1, 1, 0), (2, 2, 0), (3, 3, 0), (6, 6, 1), (11, 11, 2)])
+def test_a_stop_within_a_validation_or_a_step_leaves_no_trace(tmp_path, monkeypatch, signal_at, passes, saved):
+    """The run makes 2 passes to validate, 4 in each of two steps, and 2 to validate."""
     settings = toy.tiny_run(tmp_path, steps=2, val_tokens=32, microbatch_seqs=2, out_dir=str(tmp_path / "whole"))
     toy.train_here(settings)
-    stopped, forward, made = settings | {"out_dir": str(tmp_path / "stopped")}, train_gpt.forward, []
-
-    def forward_and_signal(*arguments):
-        if callable(signal.getsignal(signal.SIGTERM)):  # which it is not while warming up
-            made.append(None)
-            if len(made) == signal_at:
-                signal.raise_signal(signal.SIGTERM)
-        return forward(*arguments)
-
+    stopped = settings | {"out_dir": str(tmp_path / "stopped")}
+    call = toy.signalling(Runner.call, signal_at)
     with monkeypatch.context() as patch, train_gpt.ranks.joined(toy.CPU):
-        patch.setattr(train_gpt, "forward", forward_and_signal)
+        patch.setattr(Runner, "call", call)
         assert train_gpt.train(train_gpt.Settings(**stopped), toy.CPU) == 143
-    assert len(made) == passes
+    assert call.count == passes and list(checkpoints.listed(tmp_path / "stopped")) == [saved]
     toy.train_here(stopped | {"resume": True})
     assert_identical(stopped, settings)
 

@@ -15,10 +15,11 @@ import pytest
 import torch
 
 import train_gpt
-from speedrun import compare, ranks
+from speedrun import compare, ranks, validation, warmup
 from speedrun.errors import Diverged, Refusal
 from speedrun.logs import logfile, metrics
 from speedrun.logs.runlog import RunLog
+from speedrun.state import progress
 from speedrun.state.progress import Progress
 
 import toy
@@ -182,7 +183,7 @@ def test_compiling_validating_and_saving_are_off_the_clock(tmp_path, monkeypatch
 
         return call
 
-    for owner, name in [(train_gpt, "warm_up"), (train_gpt, "validation_loss"), (train_gpt.progress.State, "save")]:
+    for owner, name in [(warmup, "warm_up"), (validation, "mean_loss"), (progress.State, "save")]:
         monkeypatch.setattr(owner, name, slow(getattr(owner, name)))
     settings = toy.tiny_run(tmp_path, steps=3, save_every=1)
     toy.train_here(settings)
@@ -195,7 +196,7 @@ def test_running_out_of_memory_names_the_settings_and_keeps_out_dir_free(tmp_pat
 
     settings = toy.tiny_run(tmp_path, steps=1, ffn_cache="dense")
     with monkeypatch.context() as patch:
-        patch.setattr(train_gpt, "forward", exhausted)
+        patch.setattr(train_gpt, "forward_backward", exhausted)
         line = refusal(*toy.flags(settings))
     assert line.endswith("lower model_dim, num_layers or seq_len, or set ffn_cache to bitsparse, or set lean to true")
     toy.train_here(settings)

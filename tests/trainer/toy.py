@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -68,6 +69,20 @@ def train_here(settings, device=CPU):
     """Train in this process, which spares the seconds that importing torch takes."""
     with ranks.joined(device):
         assert train_gpt.train(train_gpt.Settings(**settings), device) == 0
+
+
+def signalling(function, at_call=1):
+    """Sends SIGTERM before one call of the function. Those that warm up do not count."""
+
+    def call(*arguments):
+        if callable(signal.getsignal(signal.SIGTERM)):
+            call.count += 1
+            if call.count == at_call:
+                signal.raise_signal(signal.SIGTERM)
+        return function(*arguments)
+
+    call.count = 0
+    return call
 
 
 def flags(settings):
