@@ -11,7 +11,7 @@ from bitsparse.compiler.runner import Choices
 from speedrun import ranks
 from speedrun.settings import RunSettings
 
-WITHOUT_LEAN = {"lean": False, "attention_cache": "keep", "fp8": False}
+WITHOUT_LEAN: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False}
 
 
 def arguments(settings: RunSettings) -> dict[str, Any]:

@@ -77,9 +77,7 @@ def explain(error: Exception) -> str | None:
                 "disk, or if compiled code fills it, point TMPDIR and TRITON_CACHE_DIR at another"
             )
     if "No working C++ compiler" in str(error):  # which a CPU needs with lean only once the model is edited
-        return (
-            "there is no C++ compiler for the code that no kernel stands in for; install g++, or pass --compile false"
-        )
+        return "no C++ compiler is there for the edited code; install g++, or pass --compile false"
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return "out of main memory; lower microbatch_seqs, or use a smaller model"
     return one_line(error) if isinstance(error, OSError) else None

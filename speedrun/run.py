@@ -113,7 +113,9 @@ class Run(Generic[Settings]):
         """
         settings = self._settings
         loaded = batches.load_batches(self._plan, settings.batch_tokens, settings.seq_len, self._device)
-        for self._batch, self._rows in zip(self._plan, loaded, strict=True):
+        for batch, rows in zip(self._plan, loaded, strict=True):
+            self._batch = batch
+            self._rows = rows  # [inputs and targets, this rank's rows, seq_len]
             step = self._progress.step
             yield step
             if self._progress.step != step + 1:

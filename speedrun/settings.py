@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class RunSettings(Protocol):
     train_files: str
     val_files: str

@@ -86,9 +86,7 @@ def using_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[N
         if name not in own:
             raise Refusal("cannot validate on these weights: give them by the names in model.state_dict()")
         if tensor.shape != own[name].shape:
-            raise Refusal(
-                f"cannot validate on {name} of shape {list(tensor.shape)}; it must be {list(own[name].shape)}"
-            )
+            raise Refusal(f"cannot validate on these weights: {name} must have the shape {list(own[name].shape)}")
     before = {name: own[name].to("cpu", copy=True) for name in weights}
     try:
         for name, tensor in weights.items():

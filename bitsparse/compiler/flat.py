@@ -53,7 +53,7 @@ class Bucket:
 
     def _buffer_in_use(self) -> Tensor | None:
         places = zip(self.parameters, self.offsets, self.strides, strict=True)
-        present = [(parameter.grad, offset, stride) for parameter, offset, stride in places if parameter.grad is not None]
+        present = [(each.grad, offset, stride) for each, offset, stride in places if each.grad is not None]
         if not present or any(grad.is_sparse for grad, _, _ in present):
             return None
         first = present[0][0]

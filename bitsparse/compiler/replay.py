@@ -28,15 +28,14 @@ _KNOWN_OPERATORS = ("aten.", "prims.", "bitsparse.")
 
 def obstacle(module: fx.GraphModule) -> str:
     """Why this traced graph cannot be replayed, or nothing."""
-    nodes = [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
-    for node in nodes:
+    for node in _all_nodes(module):
         if any(not tensor.is_cuda for tensor in operations.tensors_of(example(node))):
             return f"the model uses a tensor on the CPU, {node.name}"
-    return obstacle_on_any_device(module, nodes)
+    return obstacle_on_any_device(module)
 
 
-def obstacle_on_any_device(module: fx.GraphModule, nodes: list[fx.Node]) -> str:
-    for node in nodes:
+def obstacle_on_any_device(module: fx.GraphModule) -> str:
+    for node in _all_nodes(module):
         if node.op == "call_function" and _is_opaque(node):
             return f"the tracer cannot see what {node.name} reads, at {location(node)}"
     found = operations.find(module.graph)
@@ -55,6 +54,10 @@ def obstacle_on_any_device(module: fx.GraphModule, nodes: list[fx.Node]) -> str:
     if sum(tensor.nbytes for tensor in tensors) > _OUTPUT_BYTES:
         return "the pass returns large tensors"
     return ""
+
+
+def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
 
 
 def _is_opaque(node: fx.Node) -> bool:

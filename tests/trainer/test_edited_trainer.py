@@ -1,6 +1,5 @@
 """The trainer follows edits to a copy of train_gpt.py: new parameters, other optimizers, randomness and the source."""
 
-import importlib.util
 import shutil
 import sys
 from pathlib import Path
@@ -115,9 +114,7 @@ def write_edited(folder, edit):
 
 
 def edited(folder, edit):
-    spec = importlib.util.spec_from_file_location("edited", write_edited(folder, edit))
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    return toy.imported(write_edited(folder, edit))
 
 
 def train(recipe, settings):

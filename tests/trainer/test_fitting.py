@@ -43,6 +43,32 @@ def test_replay_is_given_up_before_a_named_microbatch_is_refused_or_a_model_with
     ]
 
 
+def test_the_first_choice_that_fits_is_taken_and_a_hopeless_one_is_not_tried():
+    candidates, tried = list(fitting.choices(Settings(), 1)), []
+
+    def trial(choice, with_margin):
+        tried.append((choice, with_margin))
+        if choice.settings.microbatch_seqs > most_rows:
+            raise torch.OutOfMemoryError
+        return 7
+
+    most_rows, room = 16, fitting.least_bytes(candidates[3])  # 32 rows
+    assert fitting.first_fit(candidates, room, trial) == (candidates[6], 7)
+    assert tried == [(choice, True) for choice in candidates[3:7]]
+    most_rows = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        fitting.first_fit(candidates, room, trial)
+    assert tried[-1] == (candidates[-1], False)
+
+
+def test_a_choice_must_fit_on_every_rank_and_other_errors_are_not_taken_for_a_lack_of_memory(monkeypatch):
+    candidates, answers = list(fitting.choices(Settings(), 1)), iter([1, 0, 0, 1, 5])  # whether worth a trial, bytes
+    with pytest.raises(RuntimeError, match="shape"):
+        fitting.first_fit(candidates, 2**40, lambda *_: torch.ones(2).view(3))
+    monkeypatch.setattr(fitting.ranks, "gather", lambda mine: torch.tensor([mine, [next(answers)]]))
+    assert fitting.first_fit(candidates, 2**40, lambda *_: 7) == (candidates[2], 7)
+
+
 @pytest.mark.gpu
 def test_under_a_cap_a_run_takes_a_smaller_microbatch_and_gives_the_same_loss(tmp_path):
     sizes = {"vocab_size": 4096, "num_layers": 4, "model_dim": 256, "seq_len": 1024, "batch_tokens": 65536}

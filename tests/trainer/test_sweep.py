@@ -1,6 +1,5 @@
 """Trials and sweeps."""
 
-import functools
 import gc
 import shlex
 import shutil
@@ -13,7 +12,8 @@ import torch
 
 import sweep
 import train_gpt
-from speedrun import compare, runner
+from bitsparse.compiler import compat, segments
+from speedrun import compare
 from speedrun.analysis import compare_figure
 from speedrun.errors import Refusal
 
@@ -105,11 +105,8 @@ def test_seeds_and_rates_compile_nothing_again_and_free_their_models(tmp_path, r
         models.append(weakref.ref(model.proj.weight))
         return model
 
-    real_compile = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda *given, **options: real_compile(*given, **options | {"backend": counting})
-    )
-    monkeypatch.setattr(runner, "_traced_call", functools.cache(runner._traced_call.__wrapped__))  # not another test's
+    monkeypatch.setattr(compat, "inductor", counting)
+    monkeypatch.setattr(segments, "_compiled", {})  # not another test's
     monkeypatch.setattr(train_gpt, "build_model", build)
     torch.compiler.reset()
     settings = toy.tiny_run(tmp_path, steps=1, compile=True, ffn_cache=cache)

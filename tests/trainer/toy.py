@@ -1,5 +1,6 @@
 """Toy data and command lines for the trainer's tests."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -63,6 +64,13 @@ def golden_run(folder, **changes):
     write_tokens(folder / "val_0.bin", 65536, case["seed"] + 2, case["vocab_size"])
     torch.save(golden_weights(), folder / "initial.pt")
     return case | files(folder) | {"init_from": f"{folder}/initial.pt", "val_every": 1, "compile": False} | changes
+
+
+def imported(path):
+    spec = importlib.util.spec_from_file_location("edited", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def train_here(settings, device=CPU):
