@@ -65,7 +65,12 @@ class Form:
         reader = _Reader(self.terms)
         for source, fakes in run.inputs.items():
             reader.bind(fakes, values[source])
+        sources = operations.tensors_of([example(source) for source in run.inputs])
+        has_gradient = any(source.requires_grad for source in sources)
         for call in run.calls:
+            if call.name == "aten.detach" and not has_gradient:  # `arange` and the other factories end in one
+                reader.bind(call.result, reader.value(call.arguments["self"]))
+                continue
             self.terms.origin = Origin(node, call.name.removeprefix("aten."))
             reader.bind(call.result, reader.read(call))
         return compat.map_only(Tensor, reader.value, run.result)
