@@ -5,11 +5,13 @@ again tries a function in which it once met a break. A model must get its kernel
 """
 
 import functools
+import inspect
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -56,20 +58,45 @@ class _Call(NamedTuple):
 _call: ContextVar[_Call] = ContextVar("call")
 
 
+def _scope_of(kind: type[nn.Module]) -> dict[str, Any]:
+    """The globals of the model's own code."""
+    scope = getattr(inspect.unwrap(kind.forward), "__globals__", {})
+    return globals() if scope.get("__name__", "torch").partition(".")[0] == "torch" else scope
+
+
+def _is_importable(scope: dict[str, Any]) -> bool:
+    return getattr(sys.modules.get(scope["__name__"]), "__dict__", None) is scope
+
+
+def _entry(function: Function, scope: dict[str, Any]) -> FunctionType:
+    """Calls the function while it is traced, and otherwise does nothing.
+
+    The tracer finds the globals of any other scope than its entry's by importing the module's name. For a file that was
+    loaded from a path, that fails or finds another module. So the entry lives in the model's scope, and uses no global.
+    """
+    is_compiling = torch.compiler.is_compiling
+    not_traced = _NOT_TRACED
+
+    def whole(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(model, *args, **kwargs) if is_compiling() else not_traced
+
+    own_code = whole.__code__.replace()  # The tracer keeps its traces on the code object.
+    return FunctionType(own_code, scope, closure=whole.__closure__)
+
+
 class _Traces:
     """Those of one function, which all models of one class and plan share."""
 
-    def __init__(self, plan: Plan, function: Function) -> None:
-        def whole(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return function(model, *args, **kwargs) if torch.compiler.is_compiling() else _NOT_TRACED
-
-        whole.__code__ = whole.__code__.replace()  # The tracer keeps its traces on the code object.
+    def __init__(self, plan: Plan, kind: type[nn.Module], function: Function) -> None:
+        scope = _scope_of(kind)
+        whole = _entry(function, scope)
         self._plan = plan
         self._whole_code = whole.__code__
         self._watches: defaultdict[CodeType, Watch] = defaultdict(Watch)
         self.run_if_traced = compat.without_tracing(whole)
         self.run_whole = compat.traced_whole(whole, self._backend)
-        self.run_in_parts = torch.compile(function, backend=self._backend, dynamic=False)
+        is_traceable = function is kind.__call__ or _is_importable(scope)  # A call's first traced part is `forward`.
+        self.run_in_parts = torch.compile(function, backend=self._backend, dynamic=False) if is_traceable else function
 
     def forget_stale(self) -> None:
         for code in [code for code, watch in self._watches.items() if watch.has_changed()]:
@@ -91,7 +118,7 @@ class _Traces:
 
 @functools.cache
 def _traces_of(plan: Plan, kind: type[nn.Module], function: Function) -> _Traces:
-    return _Traces(plan, function)
+    return _Traces(plan, kind, function)
 
 
 class Tracing:

@@ -164,6 +164,13 @@ def test_the_trainer_learns_the_mlps_from_the_model(tmp_path, edit, capsys, chan
         assert step["arena_mib"] == 0.75 * mlps * 64 * 512 * 2 / 2**20
 
 
+def test_a_copy_of_the_recipe_under_the_originals_name_trains_as_it_reads(tmp_path):
+    (tmp_path / "copy.py").write_text(edited_text({"SOFTCAP = 15.0": "SOFTCAP = 0.01"}))
+    settings = toy.tiny_run(tmp_path, steps=2, lean=True, head_lr=0.1)
+    train(toy.imported(tmp_path / "copy.py", name="train_gpt"), settings)
+    assert [loss for *_, loss in toy.losses(settings)] == pytest.approx([math.log(64)] * 4, abs=0.02)
+
+
 def test_verify_comes_before_training_and_a_failure_ends_the_run(tmp_path, capsys, monkeypatch):
     settings = toy.tiny_run(tmp_path, steps=1, lean=True, verify=True)
     toy.train_here(settings)

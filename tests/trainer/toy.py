@@ -66,8 +66,8 @@ def golden_run(folder, **changes):
     return case | files(folder) | {"init_from": f"{folder}/initial.pt", "val_every": 1, "compile": False} | changes
 
 
-def imported(path):
-    spec = importlib.util.spec_from_file_location("edited", path)
+def imported(path, name="edited"):
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
