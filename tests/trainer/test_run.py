@@ -142,7 +142,7 @@ def test_the_start_is_in_the_log_and_in_its_facts(tmp_path, capsys):
     out = capsys.readouterr().out
     assert re.search(r"\nMuon holds blocks.\*.attn.q.weight, .*\nAdamW holds embed.weight, proj.weight, norm1", out)
     (start,) = read_starts(tmp_path / "run" / "log.txt")
-    assert start.saved_step == 1 and start.facts["microbatch_rows"] == 4
+    assert start.saved_step == 1 and start.other_facts["microbatch_rows"] == 4
 
 
 @pytest.mark.parametrize(
