@@ -75,7 +75,9 @@ def storages_of(value: Any) -> list[torch.UntypedStorage]:
 
 def subgraphs_of(node: fx.Node) -> list[fx.GraphModule]:
     owner = node.graph.owning_module
-    attributes = [operator.attrgetter(str(each.target))(owner) for each in node.all_input_nodes if each.op == "get_attr"]
+    attributes = [
+        operator.attrgetter(str(each.target))(owner) for each in node.all_input_nodes if each.op == "get_attr"
+    ]
     return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
 
 

@@ -226,7 +226,9 @@ class _Rewriter:
         for name, layer in zip("qkv", layers, strict=True):
             operands |= self._layer(layer, f"w_{name}", f"b_{name}")
         head_size = 2 * q.angular_freq.numel
-        self._replace("qkv", attention.qkv, nodes, layers, operands, (*leading, q.layer.fan_out // head_size, head_size))
+        self._replace(
+            "qkv", attention.qkv, nodes, layers, operands, (*leading, q.layer.fan_out // head_size, head_size)
+        )
 
     def projection(self, term: Term, node: fx.Node) -> None:
         reader = self._reader()

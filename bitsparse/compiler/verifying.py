@@ -1,7 +1,7 @@
 """`verify`: runs a batch as plain PyTorch and as compiled, and sets both beside a run in fp32.
 
-In 16-bit types two right results differ by their rounding. So a compiled gradient passes if its error against fp32 is at
-most 1.5 times that of plain PyTorch. All three runs use copies of the model.
+In 16-bit types two right results differ by their rounding. So a compiled gradient passes if its error against fp32 is
+at most 1.5 times that of plain PyTorch. All three runs use copies of the model.
 """
 
 import copy
@@ -53,15 +53,17 @@ class Verdict:
         for name, error in self.errors.items():
             lines.append((name, "ok" if error.passes else "WRONG", *(f"{figure:.2e}" for figure in error), ""))
         wrong = sum(not error.passes for error in self.errors.values())
-        outcome = f"FAILED: {wrong} of {len(self.errors)} errors are above" if wrong else "passed: every error is within"
+        outcome = (
+            f"FAILED: {wrong} of {len(self.errors)} errors are above" if wrong else "passed: every error is within"
+        )
         return "\n".join([table(lines), *self.notes, f"{outcome} the limit"])
 
 
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:
     """Run a batch as plain PyTorch and as compiled, and print each gradient's error with a verdict.
 
-    It checks a new edit or an untested card. The model is left as it was. The run in fp32 takes several times the memory
-    of a compiled pass, so give it a few thousand tokens.
+    It checks a new edit or an untested card. The model is left as it was. The run in fp32 takes several times the
+    memory of a compiled pass, so give it a few thousand tokens.
     """
     verdict = judge(model, args, kwargs)
     print(verdict)
