@@ -33,6 +33,7 @@ Steps = Generator[None, None, plot.Row]  # lets the loop take a step at each yie
 SWITCHES: dict[str, dict[str, Any]] = {"default": {}, "fp8": {"fp8": True}, "lean_dense": {"ffn_cache": "dense"}}
 SETTLING_STEPS = 4
 LEAD_IN_STEPS = 2  # a turn starts on an empty queue, so its first steps are not like the others
+HOST_STEPS = 3
 PROFILED_STEPS = 4
 
 
@@ -56,7 +57,7 @@ class Settings(weights.Settings):
     @property
     def steps(self) -> int:
         """More than an arm takes, so that no loop comes to its last validation or its save."""
-        turns = self.repeats * (LEAD_IN_STEPS + self.turn_steps)
+        turns = self.repeats * (LEAD_IN_STEPS + self.turn_steps + HOST_STEPS)
         return 2 + SETTLING_STEPS + turns + LEAD_IN_STEPS + PROFILED_STEPS
 
 
@@ -67,17 +68,25 @@ def steps(count: int) -> Iterator[None]:
 
 def timed_turn(settings: Settings, collectives: Collectives) -> Steps:
     device = own_device()
+    yield from steps(LEAD_IN_STEPS)
+    collectives.clear()
+    start = Moment(device)
+    yield from steps(settings.turn_steps)
+    ms = 1000 * Moment(device).seconds_since(start)
+    counts = collectives.per_step(settings.turn_steps)
+    host_ms = yield from host_time(device)
+    return {"ms": ms / settings.turn_steps, "host_ms": host_ms} | counts
+
+
+def host_time(device: torch.device) -> Generator[None, None, float]:
+    """The host's work in a step, in ms. Each step starts on an empty queue, since a full one makes a launch wait."""
     clock = pacing.HostClock()
     with clock.watching_waits():
-        yield from steps(LEAD_IN_STEPS)
-        collectives.clear()
-        start = Moment(device)
-        host_start = clock.read_ms()
-        yield from steps(settings.turn_steps)
-        host_ms = clock.read_ms() - host_start
-        ms = 1000 * Moment(device).seconds_since(start)
-    times = {"ms": ms / settings.turn_steps, "host_ms": host_ms / settings.turn_steps}
-    return times | collectives.per_step(settings.turn_steps)
+        start = clock.read_ms()
+        for _ in range(HOST_STEPS):
+            yield
+            Moment(device).wait()
+        return (clock.read_ms() - start) / HOST_STEPS
 
 
 def profiled_turn() -> Steps:
@@ -231,7 +240,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with Record("train", settings, draw, argv) as record:
             record.note("Collectives run on a group of one rank, so the time of moving their bytes is in no arm.")
             record.note("All learning rates are 0, so the weights stay as trained. No step validates or saves.")
-            record.note("host_ms includes waits for room in a full launch queue, which the original's loop meets.")
+            record.note("host_ms is taken in further steps, which each start on an empty launch queue.")
             measure(settings, record)
 
 

@@ -80,6 +80,7 @@ class Replay:
         self._captures: Counter[Program] = Counter()
         self._failures: dict[Program, str] = {}
         self.why_not = "no pass with gradients has run on a GPU"  # the last pass was not replayed, or nothing if it was
+        self.is_obstructed = False  # by the model's own code, in the last pass
         self.ran_out_of_memory = False
 
     @property
@@ -88,6 +89,7 @@ class Replay:
         return 0 if self._graphs is None else self._graphs.nbytes
 
     def __call__(self, program: Program, inputs: tuple[Tensor, ...], obstacle: str) -> Any:
+        self.is_obstructed = bool(obstacle)
         self.why_not = obstacle or self._failures.get(program) or self._prepare(program, inputs)
         if self.why_not or self._graphs is None:
             return program(self._options, *inputs)

@@ -113,7 +113,10 @@ class Runner:
         if function not in self._tracings:
             self._tracings[function] = Tracing(self.choices.plan, self.model, function, self._say)
         tracing = self._tracings[function]
+        was_replayed = not self.replay.why_not
         result = tracing(run, args, kwargs)
+        if wants_replay and was_replayed and self.replay.is_obstructed:
+            self._say(f"passes are no longer replayed: {tracing.why_not_whole or self.replay.why_not}")
         if function is type(self.model).__call__:
             self._take_note(pieces, tracing.why_not_whole)
         return result

@@ -1,7 +1,7 @@
 """Has torch.compile's tracer read a function of a model, and guard the Python values that it depends on.
 
-The function is traced as one graph if it can be, and otherwise in parts. The two are kept apart because the tracer never
-again tries a function in which it once met a break. A model must get its kernels back when the cause is gone.
+The function is traced as one graph if it can be, and otherwise in parts. The two are kept apart because the tracer
+never again tries a function in which it once met a break. A model must get its kernels back when the cause is gone.
 """
 
 import functools

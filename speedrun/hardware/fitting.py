@@ -41,7 +41,9 @@ def choices(settings: RunSettings, world_size: int) -> Iterator[Choice]:
     pairs += [(rows, cache) for rows in sizes[len(efficient) :] for cache in caches]
     # A replay's memory serves nothing else. Without lean that is much, and a named microbatch has no other way out.
     replays = dict.fromkeys([settings.replay, settings.replay and may_recompute])
-    for (rows, cache), replayed in itertools.product(pairs, replays):
+    plans = list(itertools.product(pairs, replays))
+    last_resort = pairs[-1], False
+    for (rows, cache), replayed in dict.fromkeys([*plans, last_resort]):
         chunks = dict.fromkeys(min(chunk, rows * settings.seq_len) for chunk in _HEAD_CHUNKS)
         for chunk in chunks if settings.lean else [HEAD_CHUNK]:
             yield Choice(replace(settings, microbatch_seqs=rows, attention_cache=cache, replay=replayed), chunk)

@@ -6,11 +6,11 @@ import pytest
 import torch
 from checks import error
 from models import SEQ_LEN, WIDTH, batch, build, gradients
-from speedrun.lean import FP8, Options
 
 import train_gpt
 from bitsparse import Arena
 from bitsparse.blocks import head, mlp
+from bitsparse.blocks.options import FP8, Options
 from bitsparse.compiler import reporting
 from bitsparse.compiler.models import runner_of
 from bitsparse.reference.lean import IGNORED, cap

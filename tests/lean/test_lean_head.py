@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import error
-from speedrun.lean import Options
 
 from bitsparse.blocks import head
+from bitsparse.blocks.options import Options
 from bitsparse.kernels.choice import kernel_path
 from bitsparse.reference.lean import IGNORED, cap
 

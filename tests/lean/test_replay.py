@@ -74,11 +74,12 @@ def test_an_edit_that_depends_on_the_step_and_the_data(step, replayed):
     said = []
     for model in models:
         runner_of(model).announce = said.append
-    for at in range(6):
+    for at in range(8):
         for model in models:
             model.step = step(at)
         assert_same_passes(models)
-    assert not why_not(models[1]) if replayed else any("keeps changing" in message for message in said)
+    assert (not why_not(models[1])) == replayed
+    assert any("no longer replayed: it reads a Python value that keeps changing" in line for line in said) != replayed
 
 
 @pytest.mark.gpu
