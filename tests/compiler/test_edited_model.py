@@ -7,14 +7,15 @@ import torch
 from checks import error
 from models import batch, build, gradients
 
+import bitsparse
 import train_gpt
 from benchmarks import edits
 from benchmarks.edits import edited
 from bitsparse import needs
-from speedrun import compat
-from speedrun.errors import Refusal
+from bitsparse.compiler import compat
+from bitsparse.compiler.models import runner_of
+from speedrun import errors, validation
 from speedrun.hardware import machine
-from speedrun.logs import report
 
 ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})
 FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.norm2(x))"
@@ -97,7 +98,7 @@ def test_the_default_trains_the_edit(name):
     changes, counts = EDITS[name]
     model = build("cpu", edited(changes)).float()
     assert_plain_gradients(model)
-    assert model.runner.pieces == Counter(dict(ALL) | counts)
+    assert runner_of(model).pieces.counts == Counter(dict(ALL) | counts)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_the_default_trains_the_edit(name):
 def test_every_cache_trains_the_edit(name, settings):
     model = build("cpu", edited(EDITS[name][0]), **settings).float()
     assert_plain_gradients(model)
-    assert model.runner.pieces["MLP"] == (0 if name == "gelu" else 2)
+    assert runner_of(model).pieces.counts["MLP"] == (0 if name == "gelu" else 2)
 
 
 def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, monkeypatch):
@@ -119,7 +120,7 @@ def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, m
     assert not compiled
     model = build(device, edited({FIRST: "x = x.sin() + self.attn(self.norm1(x))"}), compile=True).float()
     assert_plain_gradients(model)
-    assert len(compiled) == 1 and model.runner.pieces == ALL
+    assert len(compiled) == 1 and runner_of(model).pieces.counts == ALL
 
 
 def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
@@ -128,27 +129,28 @@ def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(needs, "unusable_gpus", lambda: None)
     machine.check(train_gpt.Settings(num_layers=1))
     gradients(build("cpu", compile=True).float(), rows=2)
-    with pytest.raises(Refusal, match="--compile false"):
-        gradients(build("cpu", edited({FIRST: "x = x.cos() + self.attn(self.norm1(x))"}), compile=True).float(), rows=2)
+    model = build("cpu", edited({FIRST: "x = x.cos() + self.attn(self.norm1(x))"}), compile=True).float()
+    with pytest.raises(RuntimeError) as raised:
+        gradients(model, rows=2)
+    assert "--compile false" in errors.explain(raised.value)
 
 
-def test_the_log_names_each_piece_and_warns_of_an_mlp_without_bitsparse():
-    recipe = edited(EDITS["gelu"][0])
-    model = build("cpu", recipe).float()
+def test_the_report_names_each_piece_and_warns_of_an_mlp_without_bitsparse(capsys):
+    model = build("cpu", edited(EDITS["gelu"][0])).float()
     gradients(model, rows=2)
-    *_, embedding, qkv, _, mlp, head, _, warning = report.pieces(model, recipe.Settings(num_layers=2), 2)
-    assert [line.split(":")[1].strip() for line in (embedding, qkv, mlp, head)] == [
-        "lean",
-        "lean",
-        "as written, compiled",
-        "lean",
-    ]
-    assert warning.startswith("warning: ffn_cache = bitsparse applies to 0 of 2 MLPs")
+    bitsparse.report(model)
+    _, embedding, qkv, _, mlp, _, head, _, warning = capsys.readouterr().out.splitlines()
+    outcomes = [line.split(":")[1].strip() for line in (embedding, qkv, mlp, head)]
+    assert outcomes == ["1 × lean", "2 × lean", "as written", "1 × lean"]
+    assert warning.startswith("warning: ffn_cache = bitsparse applies to no MLP")
 
 
 def test_the_arena_follows_the_hidden_width():
-    wider = edited(EDITS["other constants and sizes"][0])
-    assert build("cpu", wider).arena.nbytes == 2 * build("cpu").arena.nbytes
+    usual = build("cpu")
+    wider = build("cpu", edited(EDITS["other constants and sizes"][0]))
+    for model in usual, wider:
+        model(*batch(8, "cpu"))
+    assert wider.arena.nbytes == 2 * usual.arena.nbytes
 
 
 def test_a_hook_that_is_added_later_fires_and_takes_effect():
@@ -160,20 +162,24 @@ def test_a_hook_that_is_added_later_fires_and_takes_effect():
     model(*batch(2, "cpu"))
     from_runner = seen.pop("stream")
     assert_plain_gradients(model, passes=1)
-    assert error(from_runner, seen["stream"]) < 1e-5 and model.runner.pieces == ALL
+    assert error(from_runner, seen["stream"]) < 1e-5 and runner_of(model).pieces.counts == ALL
 
 
 def test_a_python_value_that_keeps_changing_is_followed_and_named():
     skipping = {"            x = block(x)": "            x = block(x) if self.step % 3 else x / (1 + self.step)"}
     model = build("cpu", edited(skipping), num_layers=1).float()
+    notes = []
+    runner_of(model).announce = notes.append
     for model.step in range(8):
         assert_plain_gradients(model, passes=1)
-    assert model.runner.pieces["MLP"] == 1
-    assert any(note.startswith("GPT.trunk reads a Python value") for note in model.runner.news())
+    assert runner_of(model).pieces.counts["MLP"] == 1
+    assert any(note.startswith("GPT.trunk reads a Python value") for note in notes)
 
 
 def test_validation_runs_in_eval_mode():
-    recipe = edited(EDITS["dropout"][0])
-    model, inputs = build("cpu", recipe).float(), batch(2, "cpu")
-    loss = recipe.validation_pass(model, *inputs, rows=2)
-    assert model.training and error(loss, torch.nn.Module.__call__(model.eval(), *inputs)) < 1e-6
+    model = build("cpu", edited(EDITS["dropout"][0])).float()
+    inputs = batch(2, "cpu")
+    loss = validation.first_pass(model, inputs, most_rows=2)
+    assert model.training
+    summed = torch.nn.Module.__call__(model.eval(), *inputs)
+    assert loss == pytest.approx(summed.item() / inputs[0].numel(), rel=1e-6)
