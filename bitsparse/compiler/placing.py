@@ -13,6 +13,10 @@ from .operations import storages_of
 from .patterns import Mismatch
 from .terms import Term
 
+# Methods that read only the type or the shape of their argument, and those that take the type or the shape itself.
+_TYPED_LIKE = {"type_as", "to"}
+_SHAPED_LIKE = {"view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
+
 
 class Operand(NamedTuple):
     """A node of the graph, and what a stand-in wants it reshaped and cast to."""
@@ -28,6 +32,22 @@ class Editor:
         self._form = form
         self._erased: set[fx.Node] = set()
         self.replaced: set[Term] = set()  # the matmuls that stand-ins have taken over
+        for node in form.operations.runs:
+            self._spell_out(node)
+
+    def _spell_out(self, node: fx.Node) -> None:
+        """Turns `a.type_as(b)` into `a.to(dtype)`, and likewise for shapes, so that b does not count as used."""
+        if len(node.args) != 2:
+            return
+        tensor, like = map(example, node.args)
+        if not isinstance(like, Tensor) or self._form.operations.changer_of(like):
+            return
+        if node.target in _TYPED_LIKE and tensor.device == like.device:
+            node.target = "to"
+            node.update_arg(1, like.dtype)
+        elif node.target in _SHAPED_LIKE:
+            node.target = _SHAPED_LIKE[str(node.target)]
+            node.update_arg(1, tuple(like.shape))
 
     def holders(self, term: Term) -> list[fx.Node]:
         return [node for node in self._form.holders.get(term, ()) if node not in self._erased]

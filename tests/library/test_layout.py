@@ -27,7 +27,7 @@ LIBRARY_LAYERS = [
     {"fp8"},
     {"blocks"},
     {"patching", "compiler"},
-    {"pickles"},
+    {"pickles", "reports"},
     {"__init__"},
     {"__main__"},
 ]
