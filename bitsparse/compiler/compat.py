@@ -6,6 +6,7 @@ Importing the tracer takes seconds, so that happens inside the functions.
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -133,7 +134,9 @@ def tracer_refusals() -> tuple[type[Exception], ...]:
 
 def explain_refusal(error: Exception) -> str:
     """In one line, with the user's file and line."""
-    frames = getattr(error, "real_stack", None)
+    libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
+    stack = getattr(error, "real_stack", None) or ()
+    frames = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, libraries))]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     return f"{place}the tracer stops here ({str(error).strip().splitlines()[0]})"
 

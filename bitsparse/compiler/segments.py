@@ -14,7 +14,14 @@ from . import compat
 # The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
 _VIEWS = {"transpose", "permute", "flatten", "unflatten", "view", "reshape", "contiguous", operator.getitem}
 _NOTHING_TO_FUSE = _VIEWS | {F.scaled_dot_product_attention}
+_CASTS = {"to", "type_as", "float", "bfloat16"}
 _compiled: dict[Any, Callable[..., Any]] = {}
+
+
+def _has_nothing_to_fuse(node: fx.Node) -> bool:
+    if node.target in _CASTS:
+        return compat.example(node).dtype == compat.example(node.args[0]).dtype
+    return node.target in _NOTHING_TO_FUSE
 
 
 def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -72,7 +79,7 @@ def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
     computing = [node for node in graph.nodes if node.op.startswith("call_")]
     stretches = [list(nodes) for fixed, nodes in itertools.groupby(computing, is_fixed) if not fixed]
     for nodes in stretches:
-        if all(node.target in _NOTHING_TO_FUSE for node in nodes):
+        if all(map(_has_nothing_to_fuse, nodes)):
             continue
         inner, inputs, outputs = _outline(module, nodes)
         with graph.inserting_before(nodes[-1].next):

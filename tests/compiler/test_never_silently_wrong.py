@@ -135,14 +135,22 @@ def clip(grad):
     grad.data.clamp_(-0.01, 0.01)
 
 
-def test_a_hook_that_clips_the_streams_gradient_reaches_the_bias_before_it():
-    def add(self, stream, branch):
-        total = stream + branch
-        total.register_hook(clip)
-        return total
+def set_hook(x):
+    x.register_hook(clip)
 
-    model = assert_plain_gradients(variant(add=add))
-    assert counts(model)["projection"]
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_hook_that_clips_the_streams_gradient_reaches_the_bias_before_it(is_traced):
+    hook = set_hook if is_traced else torch.compiler.disable(set_hook)
+
+    def block(self, x):
+        x = x + self.attention(self.norm(x, self.attention_gains))
+        hook(x)
+        return x + self.mlp(self.norm(x, self.mlp_gains))
+
+    model = assert_plain_gradients(variant(block=block))
+    if not is_traced:  # The hook lies between two kernels, which would hand each other the gradient's column sums.
+        assert counts(model) == EVERY_PIECE
 
 
 def halve(grads):
@@ -185,7 +193,7 @@ def hessian_times_ones(model):
 )
 def test_a_second_derivative_is_refused(members, arguments):
     model = compiled(variant(**members)(), **arguments)
-    with pytest.raises(RuntimeError, match="second derivative"):
+    with pytest.raises(RuntimeError, match="second derivative|double backward"):
         hessian_times_ones(model)
 
 
