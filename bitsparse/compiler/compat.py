@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, any_torch_dispatch_mode_on_stack
 
 from ..storage.arena import Arena
 
@@ -25,6 +25,7 @@ Operator = torch._ops.OpOverload
 
 leaves = _pytree.tree_leaves
 map_only = _pytree.tree_map_only
+in_dispatch_mode = any_torch_dispatch_mode_on_stack  # one that the tracer does not work under
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp._enter_autocast
 EXIT_AUTOCAST = torch.amp._exit_autocast

@@ -18,10 +18,12 @@ _CASTS = {"to", "type_as", "float", "bfloat16"}
 _compiled: dict[Any, Callable[..., Any]] = {}
 
 
-def _has_nothing_to_fuse(node: fx.Node) -> bool:
-    if node.target in _CASTS:
-        return compat.example(node).dtype == compat.example(node.args[0]).dtype
-    return node.target in _NOTHING_TO_FUSE
+def _erase_idle_casts(graph: fx.Graph) -> None:
+    """Those that return their argument. They would have a stretch compiled for nothing, or tell equal ones apart."""
+    for node in graph.nodes:
+        if node.target in _CASTS and compat.example(node) is compat.example(node.args[0]):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
 
 
 def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -73,13 +75,14 @@ def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
     def is_fixed(node: fx.Node) -> bool:
         return node in calls or (node.target is operator.getitem and node.args[0] in calls)
 
+    _erase_idle_casts(graph)
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
         if isinstance(compat.example(node.args[0]), tuple | list):  # so that no tuple passes between two stretches
             node.all_input_nodes[0].append(node)
     computing = [node for node in graph.nodes if node.op.startswith("call_")]
     stretches = [list(nodes) for fixed, nodes in itertools.groupby(computing, is_fixed) if not fixed]
     for nodes in stretches:
-        if all(map(_has_nothing_to_fuse, nodes)):
+        if all(node.target in _NOTHING_TO_FUSE for node in nodes):
             continue
         inner, inputs, outputs = _outline(module, nodes)
         with graph.inserting_before(nodes[-1].next):

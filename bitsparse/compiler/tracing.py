@@ -139,6 +139,9 @@ class Tracing:
     def __call__(self, run: RunTrace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._passes += 1
         self.why_not_whole = ""
+        if compat.in_dispatch_mode():  # The tracer would skip every function that it met, now and for good.
+            self.why_not_whole = "it runs under a dispatch mode, such as a FLOP counter"
+            return self._function(self._model, *args, **kwargs)
         self._traces.forget_stale()
         before = _call.set(_Call(self, [self._function, self._model, args, kwargs], run))
         try:

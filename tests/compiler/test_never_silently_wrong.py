@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import bytes_left_by, error
+from checks import error, saved_by
 from small_gpt import (
     EVERY_PIECE,
     GPT,
@@ -238,8 +238,8 @@ def test_a_func_transform_inside_the_model_is_right(attention_cache):
 
 def test_a_checkpoint_keeps_less_and_keeps_the_kernels():
     def kept(model):
-        inputs = batch()
-        return bytes_left_by(lambda: model(*inputs))[0]
+        saved = saved_by(lambda: model(*batch()))
+        return sum(tensor.nbytes for tensor in saved if not isinstance(tensor, nn.Parameter))
 
     def block(self, x):
         return checkpoint(GPT.block, self, x, use_reentrant=False)
