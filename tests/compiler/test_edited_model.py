@@ -22,17 +22,33 @@ FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.no
 ACTIVATION = "self.fc(x).relu().square()"
 ROTARY = "self.rotary = Rotary()"
 WINDOW = "attn_mask=torch.ones(q.size(2), q.size(2), dtype=torch.bool, device=q.device).tril().triu(-7)"
+CAP = "SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)"
+LOSS = 'return F.cross_entropy(self.logits(x).flatten(0, 1), targets.flatten(), reduction="sum")'
+Z_LOSS = (
+    "logits = self.logits(x).flatten(0, 1)\n"
+    "        penalty = 1e-2 * logits.logsumexp(-1).square().sum()\n"
+    '        return F.cross_entropy(logits, targets.flatten(), reduction="sum") + penalty'
+)
+FREQUENCIES = "F.pad(turning, (0, HEAD_DIM // 4)), persistent=False)"
+TABLES = (
+    f"{FREQUENCIES}\n"
+    "        angle = torch.arange(256)[:, None, None] * self.angular_freq\n"
+    '        self.register_buffer("cos", angle.cos())\n'
+    '        self.register_buffer("sin", angle.sin())'
+)
 NO_MLP = {"MLP": 0, "projection": 4}  # its last layer is a projection and an addition
 BARE_MLP = {"MLP": 0, "part of an MLP": 2}
 
-# Each edit, and the counts of pieces that it changes.
+# Each edit, and the counts of pieces that it changes. When a kernel learns a new case, its row here changes.
 EDITS = {
     "half the stream": (
         {FIRST: "x = 0.5 * x + self.attn(self.norm1(x))", SECOND: "return 0.5 * x + self.mlp(self.norm2(x))"},
         {},
     ),
     "sliding window": ({"is_causal=True": WINDOW}, {}),
-    "tanh cap": ({"SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)": "SOFTCAP * (z / SOFTCAP).tanh()"}, {"head": 0}),
+    "tanh cap": ({CAP: "SOFTCAP * (z / SOFTCAP).tanh()"}, {"head": 0}),
+    "sigmoid cap": ({CAP: "2 * SOFTCAP * (z / 7.5).sigmoid()"}, {"head": 0}),
+    "z-loss": ({LOSS: Z_LOSS}, {"head": 0}),
     "half a cap": ({"SOFTCAP**2)": "SOFTCAP**2 + 1)"}, {"head": 0}),
     "label smoothing": ({'reduction="sum"': 'reduction="sum", label_smoothing=0.1'}, {"head": 0}),
     "gelu": ({ACTIVATION: "F.gelu(self.fc(x))"}, NO_MLP),
@@ -55,6 +71,21 @@ EDITS = {
         {},
     ),
     "another rotary": ({"b * cos - a * sin": "b * cos + a * sin"}, {"qkv": 0}),
+    "rotary from tables": (
+        {FREQUENCIES: TABLES, "angle.cos(), angle.sin()": "self.cos[: x.size(1)], self.sin[: x.size(1)]"},
+        {"qkv": 0},
+    ),
+    "rotary before the norm": (
+        {f"self.rotary(rms_norm({name}).type_as(x))": f"rms_norm(self.rotary({name})).type_as(x)" for name in "qk"},
+        {"qkv": 0},
+    ),
+    "narrower k and v": (
+        {
+            "Linear(width, width), Linear(width, width)\n": "Linear(width, HEAD_DIM), Linear(width, HEAD_DIM)\n",
+            "is_causal=True": "is_causal=True, enable_gqa=True",
+        },
+        {"qkv": 0},
+    ),
     "another norm": (
         {"self.gains.type_as(x)": "(1 + self.gains).type_as(x)"},
         {},

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import bitsparse
+from bitsparse import reference
 from bitsparse.compiler import tracing
 from bitsparse.compiler.models import runner_of
-from bitsparse.reference import lean
 
 
 def first_line_of(function):
@@ -147,13 +147,13 @@ def test_verify_passes_and_leaves_the_model_as_it_was(dtype, capsys):
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.1)], ids=str)
 def test_verify_names_the_gradient_of_a_wrong_kernel(dtype, factor, monkeypatch, capsys):
-    right = lean.normalize_backward
+    right = reference.normalize_backward
 
     def wrong(*arguments):
         dx, *others = right(*arguments)
         return factor * dx, *others
 
-    monkeypatch.setattr(lean, "normalize_backward", wrong)
+    monkeypatch.setattr(reference, "normalize_backward", wrong)
     model = compiled(GPT(dtype))
     nn.init.zeros_(model.head.weight)  # which would hide every gradient before it
     verdict = bitsparse.verify(model, *batch())

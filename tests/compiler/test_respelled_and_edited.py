@@ -69,7 +69,7 @@ SPELLINGS = {
     ],
     "linear": [
         lambda self, x, layer: x @ layer.weight.type_as(x).T + layer.bias.type_as(x),
-        lambda self, x, layer: layer.bias.to(x) + torch.matmul(x, layer.weight.mT.to(x)),
+        lambda self, x, layer: layer.bias.to(x) + torch.matmul(x, layer.weight.to(x).mT),
         linear_on_rows,
     ],
     "split_heads": [
