@@ -149,8 +149,8 @@ def test_verify_passes_and_leaves_the_model_as_it_was(dtype, capsys):
 def test_verify_names_the_gradient_of_a_wrong_kernel(dtype, factor, monkeypatch, capsys):
     right = reference.normalize_backward
 
-    def wrong(*arguments):
-        dx, *others = right(*arguments)
+    def wrong(*args, **kwargs):
+        dx, *others = right(*args, **kwargs)
         return factor * dx, *others
 
     monkeypatch.setattr(reference, "normalize_backward", wrong)
