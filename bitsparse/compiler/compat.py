@@ -149,6 +149,7 @@ def tracer_settings() -> AbstractContextManager[Any]:
         skip_nnmodule_hook_guards=False,  # or a hook that is added after the first pass never fires
         recompile_limit=1024,  # models of one class share their traces, and the runner has limits of its own
         accumulated_recompile_limit=8192,
+        optimize_ddp=False,  # which cuts the graph at its buckets, and so through the pieces
     )
 
 

@@ -20,6 +20,8 @@ from small_gpt import (
     variant,
 )
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import bitsparse
 from bitsparse.compiler import tracing
@@ -141,6 +143,31 @@ def test_two_passes_may_wait_for_one_backward():
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
     assert_close(together(compiled(GPT(), arena_density=1)), together(GPT()))
+
+
+def test_casts_by_autocast_keep_every_kernel():
+    plain = variant(linear=lambda self, x, layer: layer(x))(torch.bfloat16)
+    model = compiled(plain)
+    with torch.autocast("cpu"):
+        assert error(model(*batch()), plain(*batch())) < 1e-3
+    assert counts(model) == EVERY_PIECE
+
+
+@pytest.fixture
+def one_rank():
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_distributed_data_parallel_with_many_buckets_keeps_every_kernel(one_rank, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)
+    model = compiled(variant()())
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.005)
+    parallel.register_comm_hook(None, noop_hook)
+    got = gradients(parallel)
+    assert_close({name.removeprefix("module."): grad for name, grad in got.items()}, gradients(GPT()))
+    assert counts(model) == EVERY_PIECE
 
 
 def global_settings():

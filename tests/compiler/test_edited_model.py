@@ -17,7 +17,7 @@ from bitsparse.compiler.models import runner_of
 from speedrun import errors, validation
 from speedrun.hardware import machine
 
-ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})
+ALL = Counter({"embedding": 1, "qkv": 2, "projection": 2, "MLP": 2, "head": 1})  # in two blocks
 FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.norm2(x))"
 ACTIVATION = "self.fc(x).relu().square()"
 ROTARY = "self.rotary = Rotary()"
@@ -36,10 +36,10 @@ TABLES = (
     '        self.register_buffer("cos", angle.cos())\n'
     '        self.register_buffer("sin", angle.sin())'
 )
-NO_MLP = {"MLP": 0, "projection": 4}  # its last layer is a projection and an addition
-BARE_MLP = {"MLP": 0, "part of an MLP": 2}
+NO_MLP = {"MLP": 0, "projection": 2}  # its last layer is a projection and an addition
+BARE_MLP = {"MLP": 0, "part of an MLP": 1}
 
-# Each edit, and the counts of pieces that it changes. When a kernel learns a new case, its row here changes.
+# Each edit, and the counts that it changes in a model of one block. No other test holds those that a kernel may learn.
 EDITS = {
     "half the stream": (
         {FIRST: "x = 0.5 * x + self.attn(self.norm1(x))", SECOND: "return 0.5 * x + self.mlp(self.norm2(x))"},
@@ -115,6 +115,8 @@ EDITS = {
         {"embedding": 0},
     ),
 }
+# These change what passes from one block to the next, so they run with two.
+ACROSS_BLOCKS = {"half the stream", "value_embeddings", "residual_scalars", "parallel branches", "a branch on the data"}
 
 
 def assert_plain_gradients(model, passes=2):
@@ -127,11 +129,13 @@ def assert_plain_gradients(model, passes=2):
 @pytest.mark.parametrize("name", EDITS)
 def test_the_default_trains_the_edit(name, request):
     changes, counts = EDITS[name]
-    model = build("cpu", edited(changes)).float()
+    layers = 2 if name in ACROSS_BLOCKS else 1
+    model = build("cpu", edited(changes), num_layers=layers).float()
     assert_plain_gradients(model)
     if name == "tied and frozen weights":
         request.applymarker(pytest.mark.xfail(reason="q and v of one matrix count as one matmul", strict=True))
-    assert runner_of(model).pieces.counts == Counter(dict(ALL) | counts)
+    every_piece = {"embedding": 1, "qkv": layers, "projection": layers, "MLP": layers, "head": 1}
+    assert runner_of(model).pieces.counts == Counter(every_piece | {piece: layers * n for piece, n in counts.items()})
 
 
 @pytest.mark.parametrize(
@@ -141,11 +145,20 @@ def test_the_default_trains_the_edit(name, request):
 )
 @pytest.mark.parametrize("name", ["gelu", "attention_gate"])
 def test_every_cache_trains_the_edit(name, settings):
-    model = build("cpu", edited(EDITS[name][0]), **settings).float()
+    model = build("cpu", edited(EDITS[name][0]), num_layers=1, **settings).float()
     assert_plain_gradients(model)
-    assert runner_of(model).pieces.counts["MLP"] == (0 if name == "gelu" else 2)
+    assert runner_of(model).pieces.counts["MLP"] == (0 if name == "gelu" else 1)
 
 
+@pytest.fixture
+def quick_inductor(monkeypatch):
+    """Without the parts that take most of a first compilation on a CPU."""
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
+    monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)
+    monkeypatch.setattr("torch._inductor.config.pattern_matcher", False)
+
+
+@pytest.mark.usefixtures("quick_inductor")
 def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, monkeypatch):
     compiled, inductor = [], compat.inductor
     monkeypatch.setattr(compat, "inductor", lambda *arguments: compiled.append(1) or inductor(*arguments))
@@ -156,6 +169,7 @@ def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, m
     assert len(compiled) == 1 and runner_of(model).pieces.counts == ALL
 
 
+@pytest.mark.usefixtures("quick_inductor")
 def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(tmp_path / "absent"),))  # it reads CXX at import
@@ -170,19 +184,19 @@ def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
 
 
 def test_the_report_names_each_piece_and_warns_of_an_mlp_without_bitsparse(capsys):
-    model = build("cpu", edited(EDITS["gelu"][0])).float()
+    model = build("cpu", edited(EDITS["gelu"][0]), num_layers=1).float()
     gradients(model, rows=2)
     bitsparse.report(model)
     lines = capsys.readouterr().out.splitlines()
     _, embedding, qkv, _, mlp, head, _, warning = [line for line in lines if not line.startswith("    ")]
     outcomes = [line.split(":")[1].strip() for line in (embedding, qkv, mlp, head)]
-    assert outcomes == ["1 × lean", "2 × lean", "as written", "1 × lean"]
+    assert outcomes == ["1 × lean", "1 × lean", "as written", "1 × lean"]
     assert warning.startswith("warning: ffn_cache = bitsparse applies to no MLP")
 
 
 def test_the_arena_follows_the_hidden_width():
-    usual = build("cpu")
-    wider = build("cpu", edited(EDITS["other constants and sizes"][0]))
+    usual = build("cpu", num_layers=1)
+    wider = build("cpu", edited(EDITS["other constants and sizes"][0]), num_layers=1)
     for model in usual, wider:
         model(*batch(8, "cpu"))
     assert wider.arena.nbytes == 2 * usual.arena.nbytes
@@ -212,7 +226,7 @@ def test_a_python_value_that_keeps_changing_is_followed_and_named():
 
 
 def test_validation_runs_in_eval_mode():
-    model = build("cpu", edited(EDITS["dropout"][0])).float()
+    model = build("cpu", edited(EDITS["dropout"][0]), num_layers=1).float()
     inputs = batch(2, "cpu")
     loss = validation.first_pass(model, inputs, most_rows=2)
     assert model.training

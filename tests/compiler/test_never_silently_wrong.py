@@ -109,26 +109,25 @@ SCHEDULE = Schedule()
 
 
 @pytest.mark.parametrize(
-    "activate",
+    "forward",
     [
-        lambda self, z: z.relu() * type(self).share,
-        lambda self, z: z.relu() * self.share,
-        lambda self, z: z.relu() * Schedule.share,
-        lambda self, z: z.relu() * SCHEDULE.share,
-        lambda self, z: Schedule.scaled(z.relu()),
+        lambda self, x: x * type(self).share,
+        lambda self, x: x * self.share,
+        lambda self, x: x * Schedule.share,
+        lambda self, x: x * SCHEDULE.share,
+        lambda self, x: 1.0 * Schedule.scaled(x),
     ],
     ids=["its own class", "through self", "another class", "through an instance", "a method"],
 )
-def test_a_class_that_changes_during_a_run_is_followed(activate, monkeypatch):
-    kind = variant(activate=activate, share=1.0)
-    model = compiled(kind())
-    before = gradients(model)
+def test_a_class_that_changes_during_a_run_is_followed(forward, monkeypatch):
+    kind = type("Scaling", (nn.Module,), {"forward": forward, "share": 1.0})
+    model = compiled(nn.Sequential(kind()))
+    assert model(torch.ones(1)) == 1
     kind.share = 0.5
     monkeypatch.setattr(Schedule, "share", 0.5)
     monkeypatch.setattr(Schedule, "scaled", staticmethod(lambda x: 0.5 * x))
-    after = gradients(model)
-    assert error(after["down.weight"], before["down.weight"]) > 0.1
-    assert_close(after, gradients(kind()))
+    assert model(torch.ones(1)) == 0.5
+    assert not runner_of(model).why_not_whole
 
 
 def clip(grad):
