@@ -6,6 +6,7 @@ Importing the tracer takes seconds, so that happens inside the functions.
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, any_torch_dispatch_mode_on_stack
 
 from ..storage.arena import Arena
 
@@ -24,6 +25,7 @@ Operator = torch._ops.OpOverload
 
 leaves = _pytree.tree_leaves
 map_only = _pytree.tree_map_only
+in_dispatch_mode = any_torch_dispatch_mode_on_stack  # one that the tracer does not work under
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp._enter_autocast
 EXIT_AUTOCAST = torch.amp._exit_autocast
@@ -133,7 +135,9 @@ def tracer_refusals() -> tuple[type[Exception], ...]:
 
 def explain_refusal(error: Exception) -> str:
     """In one line, with the user's file and line."""
-    frames = getattr(error, "real_stack", None)
+    libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
+    stack = getattr(error, "real_stack", None) or ()
+    frames = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, libraries))]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     return f"{place}the tracer stops here ({str(error).strip().splitlines()[0]})"
 
@@ -145,6 +149,7 @@ def tracer_settings() -> AbstractContextManager[Any]:
         skip_nnmodule_hook_guards=False,  # or a hook that is added after the first pass never fires
         recompile_limit=1024,  # models of one class share their traces, and the runner has limits of its own
         accumulated_recompile_limit=8192,
+        optimize_ddp=False,  # which cuts the graph at its buckets, and so through the pieces
     )
 
 

@@ -14,7 +14,16 @@ from . import compat
 # The compiler gains nothing on views and on attention itself, so the unedited model never waits for it.
 _VIEWS = {"transpose", "permute", "flatten", "unflatten", "view", "reshape", "contiguous", operator.getitem}
 _NOTHING_TO_FUSE = _VIEWS | {F.scaled_dot_product_attention}
+_CASTS = {"to", "type_as", "float", "bfloat16"}
 _compiled: dict[Any, Callable[..., Any]] = {}
+
+
+def _erase_idle_casts(graph: fx.Graph) -> None:
+    """Those that return their argument. They would have a stretch compiled for nothing, or tell equal ones apart."""
+    for node in graph.nodes:
+        if node.target in _CASTS and compat.example(node) is compat.example(node.args[0]):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
 
 
 def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -66,6 +75,7 @@ def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
     def is_fixed(node: fx.Node) -> bool:
         return node in calls or (node.target is operator.getitem and node.args[0] in calls)
 
+    _erase_idle_casts(graph)
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
         if isinstance(compat.example(node.args[0]), tuple | list):  # so that no tuple passes between two stretches
             node.all_input_nodes[0].append(node)

@@ -26,8 +26,9 @@ LIBRARY_LAYERS = [
     {"ops", "packed"},
     {"fp8"},
     {"blocks"},
-    {"patching", "compiler"},
-    {"pickles"},
+    {"patching"},
+    {"compiler"},
+    {"pickles", "reports"},
     {"__init__"},
     {"__main__"},
 ]
