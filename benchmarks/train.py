@@ -126,6 +126,7 @@ def run_original(settings: Settings, script: Path, link: Link) -> None:
     device = own_device()
     collectives = Collectives(settings.world_size, device)
     zero_grad = nn.Module.zero_grad
+    weights_file = settings.weights  # before the script changes the working folder
     turns: Iterator[None] | None = None
 
     def describe() -> plot.Row:
@@ -140,7 +141,7 @@ def run_original(settings: Settings, script: Path, link: Link) -> None:
         zero_grad(model, set_to_none)
         if turns is None:
             link.wait_for_quiet_card()  # by then the weights have been trained
-            weights.load(model, settings.weights)
+            weights.load(model, weights_file)
             turns = take_turns(settings, link, collectives, describe)
         next(turns)
 

@@ -44,7 +44,8 @@ def toy(tmp_path, clone):
 
 
 def test_train_times_both_loops_as_one_rank_of_eight_on_weights_that_it_keeps(toy, tmp_path):
-    flags = toy | {"weights_file": str(tmp_path / "new" / "weights.pt"), "train_steps": 1, "train_rows": 2}
+    relative = os.path.relpath(tmp_path / "new" / "weights.pt")  # as the default is
+    flags = toy | {"weights_file": relative, "train_steps": 1, "train_rows": 2}
     results = measure(train, tmp_path / "train", **flags, arms=["original", "default"], turn_steps=2, repeats=2)
     original, default = (by_arm(results)[arm] for arm in ("original", "default"))
     assert default["ratio"] == pytest.approx(default["ms"] / original["ms"]) and len(default["ms_by_turn"]) == 2
