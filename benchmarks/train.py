@@ -34,7 +34,7 @@ SWITCHES: dict[str, dict[str, Any]] = {"default": {}, "fp8": {"fp8": True}, "lea
 SETTLING_STEPS = 4
 LEAD_IN_STEPS = 2  # a turn starts on an empty queue, so its first steps are not like the others
 HOST_STEPS = 3
-PROFILED_STEPS = 4
+PROFILED_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def host_time(device: torch.device) -> Generator[None, None, float]:
 
 def profiled_turn() -> Steps:
     """The host's calls are not recorded, which would slow it."""
+    pacing.mark()  # A kernel's first launch loads it, which waits for the GPU and would leave it idle.
+    torch.cuda.synchronize()
     with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
         yield from steps(LEAD_IN_STEPS)
         pacing.mark()

@@ -1,6 +1,6 @@
 """What optimizers need around their mathematics: a share of the work for each rank, and every parameter's gradient."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -99,5 +99,10 @@ def fill_gradients(optimizer: Optimizer) -> None:
 
 
 def gradient_norm(model: nn.Module) -> Tensor:
-    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    return nn.utils.get_total_norm(gradients)
+    """One type at a time, since stacking norms of mixed types takes a copy on the GPU for each."""
+    by_type: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            by_type[parameter.grad.dtype].append(parameter.grad)
+    norms = [nn.utils.get_total_norm(gradients).float() for gradients in by_type.values()]
+    return nn.utils.get_total_norm(norms)
