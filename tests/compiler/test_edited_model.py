@@ -6,6 +6,7 @@ import pytest
 import torch
 from checks import error
 from models import batch, build, gradients
+from torch._inductor import config as inductor_config
 
 import bitsparse
 import train_gpt
@@ -151,11 +152,10 @@ def test_every_cache_trains_the_edit(name, settings):
 
 
 @pytest.fixture
-def quick_inductor(monkeypatch):
+def quick_inductor():
     """Without the parts that take most of a first compilation on a CPU."""
-    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
-    monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)
-    monkeypatch.setattr("torch._inductor.config.pattern_matcher", False)
+    with inductor_config.patch({"cpp_cache_precompile_headers": False, "cpp.simdlen": 1, "pattern_matcher": False}):
+        yield
 
 
 @pytest.mark.usefixtures("quick_inductor")
@@ -172,13 +172,13 @@ def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, m
 @pytest.mark.usefixtures("quick_inductor")
 def test_without_a_cpu_compiler_only_an_edit_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(tmp_path / "absent"),))  # it reads CXX at import
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(needs, "unusable_gpus", lambda: None)
     machine.check(train_gpt.Settings(num_layers=1))
     gradients(build("cpu", compile=True).float(), rows=2)
     model = build("cpu", edited({FIRST: "x = x.cos() + self.attn(self.norm1(x))"}), compile=True).float()
-    with pytest.raises(RuntimeError) as raised:
+    absent = inductor_config.patch({"cpp.cxx": (str(tmp_path / "absent"),)})  # Inductor read CXX at its import.
+    with absent, pytest.raises(RuntimeError) as raised:
         gradients(model, rows=2)
     assert "--compile false" in errors.explain(raised.value)
 
