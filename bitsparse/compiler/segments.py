@@ -21,7 +21,8 @@ _compiled: dict[Any, Callable[..., Any]] = {}
 def _erase_idle_casts(graph: fx.Graph) -> None:
     """Those that return their argument. They would have a stretch compiled for nothing, or tell equal ones apart."""
     for node in graph.nodes:
-        if node.target in _CASTS and compat.example(node) is compat.example(node.args[0]):
+        is_cast = node.op == "call_method" and node.target in _CASTS and compat.example(node) is not None
+        if is_cast and compat.example(node) is compat.example(node.args[0]):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
 

@@ -114,8 +114,8 @@ def variant(**members):
     return type("Variant", (GPT,), members)
 
 
-def compiled(model, **arguments):
-    return bitsparse.compile(model, inductor=False, **arguments)
+def compiled(model, inductor=False, **arguments):
+    return bitsparse.compile(model, inductor=inductor, **arguments)
 
 
 def counts(model):

@@ -16,12 +16,15 @@ from small_gpt import (
     VOCABULARY,
     WIDTH,
     assert_close,
+    assert_plain_gradients,
     compiled,
     counts,
     gradients,
     variant,
 )
 from torch.utils.checkpoint import checkpoint
+
+from bitsparse.compiler import compat, segments
 
 SEEDS = range(8)  # An even one runs in fp32, and an odd one in bf16.
 
@@ -251,10 +254,17 @@ EDITS = {
 }
 ARGUMENTS = [
     {},
-    {"ffn_cache": "dense"},
+    {"ffn_cache": "dense", "inductor": True},
     {"ffn_cache": "checkpoint", "attention_cache": "recompute"},
-    {"arena_density": 0.6, "sign_packing": True, "attention_cache": "recompute"},
+    {"arena_density": 0.6, "sign_packing": True, "attention_cache": "recompute", "inductor": True},
 ]
+
+
+@pytest.fixture(autouse=True)
+def idle_inductor(monkeypatch):
+    """The graph is cut into stretches as for Inductor, but they run as they are."""
+    monkeypatch.setattr(compat, "inductor", lambda module, inputs: module)
+    monkeypatch.setattr(segments, "_compiled", {})
 
 
 def respelled(seed):
@@ -300,3 +310,11 @@ def test_any_edit_gives_the_plain_models_gradients(seed):
     chance = random.Random(f"edits {seed}")
     edits = {step: chance.choice(EDITS[step]) for step in chance.sample(list(EDITS), 3)}
     compile_and_compare(respelled(seed) | edits, seed)
+
+
+def test_a_checkpoint_whose_input_is_named_like_a_cast():
+    def block(self, x):
+        return checkpoint(GPT.block, self, x.double().to(x.dtype), use_reentrant=False)
+
+    model = assert_plain_gradients(variant(block=block), inductor=True)
+    assert counts(model) == EVERY_PIECE
