@@ -55,7 +55,7 @@ class Editor:
     def results(self) -> list[tuple[Term, fx.Node]]:
         """Each term with the first node that holds it in its own type, from the end of the graph."""
         pairs = [(term, node) for node in reversed(self._graph.nodes) if (term := self._form.term_of.get(node))]
-        return [(term, node) for term, node in pairs if node is self.result(term)]
+        return [(term, node) for term, node in pairs if self.result(term) == node]
 
     def result(self, term: Term) -> fx.Node | None:
         return next((node for node in self.holders(term) if example(node).dtype == term.dtype), None)

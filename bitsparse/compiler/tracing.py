@@ -125,7 +125,8 @@ class Tracing:
     """One model's use of the traces of one function."""
 
     def __init__(self, plan: Plan, model: nn.Module, function: Function, say: Callable[[str], None]) -> None:
-        self._traces = _traces_of(plan, type(model), function)
+        kind: type = type(model)
+        self._traces = _traces_of(plan, kind, function)
         self._model = model
         self._function = function
         self._say = say
