@@ -1,6 +1,5 @@
 """Forward and backward of the whole model in every arm, as the trainer compiles it, and the optimizer step."""
 
-import itertools
 import tempfile
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import wait
@@ -146,21 +145,37 @@ def optimizer_times(settings: Settings, weights: gpt.Weights, stream: Tensor) ->
         return timer.in_turns({"optimizer": step}, stream.device, settings.repeats)["optimizer"]
 
 
+# The arms that the figure shows. The others would lie on top of the default.
+_IN_WORDS = {
+    "original": "The original recipe",
+    "checkpoint": "Checkpointing",
+    "bitsparse": "BitSparse",
+    "lean_dense": "lean",
+    "lean_checkpoint": "lean, checkpointing",
+    "lean_bitsparse": "lean, BitSparse\n(the default)",
+    "lean_bitsparse_recompute": "The default,\nrecomputing attention",
+    "lean_bitsparse_fp8": "The default in FP8",
+    "lean_bitsparse_portable": "The default on the portable kernels",
+}
+
+
 def draw_trade(axes: Axes, passes: Sequence[plot.Row], floors: Sequence[plot.Row]) -> None:
-    points = [row for row in passes if {"ms", "mib_per_token"} <= row.keys()]
-    for row, marker in zip(points, itertools.cycle("s^oDv*P+x1"), strict=False):
-        label = f"{row['arm']}: {row['ms']:.1f} ms, {row['mib_per_token']:.3f}"
-        axes.scatter(row["mib_per_token"], row["ms"], 90, plot.style(row["arm"])["color"], marker=marker, label=label)
+    points = [row for row in passes if row["arm"] in _IN_WORDS and {"ms", "mib_per_token"} <= row.keys()]
+    for row in points:
+        place = row["mib_per_token"], row["ms"]
+        axes.scatter(*place, 70, plot.style(row["arm"])["color"])
+        is_below = row["arm"] == "lean_bitsparse"  # its neighbours are above it
+        offset, side = ((0, -8), "top") if is_below else ((0, 7), "bottom")
+        axes.annotate(_IN_WORDS[row["arm"]], place, offset, textcoords="offset points", ha="center", va=side, size=9)
     for row in plot.select(passes, out_of_memory=True):
         axes.plot([], [], " ", label=f"{row['arm']}: out of memory")
     for floor in (floor for floor in floors if "ms" in floor):
-        axes.axhline(floor["ms"], color="#666666", linestyle=":", label=f"matmuls and attention: {floor['ms']:.1f} ms")
-    axes.set(
-        xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * max((row["mib_per_token"] for row in points), default=1))
-    )
+        axes.axhline(floor["ms"], color="#666666", linestyle=":", label="The original's matmuls and attention alone")
+    widest = max((row["mib_per_token"] for row in points), default=1)
+    axes.set(xlabel="MiB per token", ylabel="ms", xlim=(0, 1.2 * widest), ymargin=0.08)
     axes.grid(alpha=0.3)
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.07), fontsize=9)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.08), fontsize=9)
 
 
 def draw(results: plot.Results) -> Figure:
