@@ -5,6 +5,7 @@ This is a guess, and may be generous: it only says which modules are worth patch
 
 import dis
 import inspect
+import itertools
 import types
 from collections import defaultdict
 from collections.abc import Iterator
@@ -117,8 +118,9 @@ def _is_torchs(module_name: str) -> bool:
 def _clamps_at_zero(code: types.CodeType) -> bool:
     """Whether a line has a clamp and the number 0. Models without a ReLU clamp too, to keep float16 finite."""
     lines: defaultdict[int | None, set[object]] = defaultdict(set)
-    for instruction in dis.get_instructions(code):
-        is_zero = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and instruction.argval == 0
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
+        is_index = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        is_zero = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and instruction.argval == 0 and not is_index
         if is_zero or isinstance(instruction.argval, str):
             lines[instruction.positions.lineno if instruction.positions else None].add(instruction.argval)
     return any(0 in words and words & _CLAMP_NAMES for words in lines.values())

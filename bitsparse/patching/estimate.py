@@ -6,7 +6,7 @@ It counts as `report` does: a fused block by the shapes of its stages, and any o
 import contextlib
 import functools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,7 @@ def estimate(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, BlockE
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(watcher.see, _refuse):
             model(*args, **kwargs)
 
-    rows = {name: tally.result(watcher.kept_bytes) for name, tally in tallies.items()}
+    rows = {name: tally.result(watcher) for name, tally in tallies.items()}
     print(_table(rows, tallies, watcher.kept_bytes))
     return rows
 
@@ -89,6 +89,7 @@ class _Tally:
     nonzeros: int = 0
     dense_bytes: int = 0
     packed_bytes: int = 0
+    expert_inputs: list[tuple[torch.UntypedStorage, int]] = field(default_factory=list)  # with the bytes counted
 
     def choose_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
         self.past_relu = False
@@ -116,9 +117,12 @@ class _Tally:
                 continue
             probe = _Probe()
             row_bytes = stage.row_bytes(x)
+            source = x
             x = stage.run(x, probe)
             if probe.packed is not None:
                 store, mask, rows = probe.packed
+                if isinstance(stage, Experts) and stage.dtype(source) == source.dtype:
+                    self.expert_inputs.append((source.untyped_storage(), int(rows * row_bytes.extra)))
                 self.dense_bytes += row_bytes.dense_bytes(rows)
                 self.packed_bytes += row_bytes.kept_bytes(rows)
                 self.packed_bytes += with_headroom(int(store.counters[CURSOR]) * UNIT_BYTES)
@@ -148,12 +152,14 @@ class _Tally:
         self.values += tensor.numel()
         self.nonzeros += int(tensor.count_nonzero())
 
-    def result(self, kept_bytes: int) -> BlockEstimate:
+    def result(self, watcher: "_Watcher") -> BlockEstimate:
         if not self.values:
             path = "unused" if self.path in ("fused", "hooks") else self.path
             return BlockEstimate(path, float("nan"), 0, 0, 0.0)
-        share = self.dense_bytes / max(kept_bytes, 1)
-        return BlockEstimate(self.path, self.nonzeros / self.values, self.dense_bytes, self.packed_bytes, share)
+        share = self.dense_bytes / max(watcher.kept_bytes, 1)
+        kept_anyway = sum(nbytes for storage, nbytes in self.expert_inputs if storage in watcher.seen)
+        packed_bytes = self.packed_bytes - kept_anyway
+        return BlockEstimate(self.path, self.nonzeros / self.values, self.dense_bytes, packed_bytes, share)
 
 
 class _Probe(BaseArena):

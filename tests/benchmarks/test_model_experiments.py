@@ -35,7 +35,7 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert 0 < by_arm(results, kind="floor")["original"]["ms"]
     edited, few = (by_arm(results, case=case) for case in ("value_embeddings", "eighth_of_the_rows"))
     assert edited["lean_bitsparse"]["ratio"] == pytest.approx(edited["lean_bitsparse"]["ms"] / edited["original"]["ms"])
-    assert edited["lean_bitsparse"]["pieces"]["qkv"] == 1 and not edited["original"]["pieces"]
+    assert edited["lean_bitsparse"]["pieces"]["qkv"] == 1 and not any(edited["original"]["pieces"].values())
     assert len(few["lean_bitsparse"]["gradient_error_ratios"]) == 19
     assert by_arm(results, case="memory_cap")["lean_bitsparse_capped"]["choice"].startswith("microbatch: 32 rows")
 

@@ -72,6 +72,13 @@ def lm_loss(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
+class Unproven(nn.Module):
+    """Changes nothing, but the patch cannot prove so. A block with this in it takes the hook path."""
+
+    def forward(self, x):
+        return x.contiguous()
+
+
 class Squared(nn.Module):
     def forward(self, x):
         return x.relu().square()

@@ -9,6 +9,7 @@ import torch
 from patch_support import (
     HIDDEN,
     Allocations,
+    Unproven,
     arena_bytes,
     assert_equal_gradients,
     compare,
@@ -221,7 +222,7 @@ def test_compiled(backend):
 def test_layers_compiled_one_by_one_share_a_graph_and_hooks_step_aside():
     torch.compiler.reset()
     torch.manual_seed(0)
-    dense, model = pair(nn.Sequential(mlp(), mlp(), mlp(), mlp(nn.Identity())))
+    dense, model = pair(nn.Sequential(mlp(), mlp(), mlp(), mlp(Unproven())))
     graphs = []
 
     def backend(graph, inputs):

@@ -6,7 +6,7 @@ import datetime
 import pytest
 import torch
 import torch.distributed as dist
-from patch_support import assert_equal_gradients, mlp, pair, recomputed_tiles, rows, saved_bytes, stack
+from patch_support import Unproven, assert_equal_gradients, mlp, pair, recomputed_tiles, rows, saved_bytes, stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -53,7 +53,7 @@ def run_rank(rank, rendezvous):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2, timeout=timeout)
     torch.manual_seed(0)
-    base = nn.Sequential(mlp(), mlp(nn.Identity()), mlp())
+    base = nn.Sequential(mlp(), mlp(Unproven()), mlp())
     alone = copy.deepcopy(base)
     (sum(alone(rows(seed=seed)).square().sum() for seed in range(4)) / 2).backward()
     expected = {name: p.grad for name, p in alone.named_parameters()}

@@ -12,6 +12,7 @@ from patch_support import (
     HIDDEN,
     WIDTH,
     Squared,
+    Unproven,
     assert_equal_gradients,
     compare,
     fused_calls,
@@ -233,7 +234,7 @@ def test_what_cannot_work_names_the_cure():
     assert torch.equal(torch.jit.script(model)(x), model(x))
 
 
-@pytest.mark.parametrize("between", [(), (nn.Identity(),)], ids=["fused", "hooks"])
+@pytest.mark.parametrize("between", [(), (Unproven(),)], ids=["fused", "hooks"])
 def test_traces_hold_the_plain_model(between):
     dense, model = pair(nn.Sequential(mlp(*between)))
     file = io.BytesIO()

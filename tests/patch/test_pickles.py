@@ -28,8 +28,9 @@ def load(name):
 def test_a_patched_model(release):
     model = load("patched_by_0.1.0.pt") if release == "51cb47b" else load(f"saved_by_{release}.pt")["model"]
     x = torch.randn(64, model[0][0].in_features)
-    assert fused_calls(model, lambda m: m(x).sum()) == 1
-    assert [row.path for row in bitsparse.report(model).values()] == ["fused", "hooks"]
+    paths = ["fused", "fused" if release == "51cb47b" else "hooks"]  # the first has only an nn.Identity in the way
+    assert fused_calls(model, lambda m: m(x).sum()) == paths.count("fused")
+    assert [row.path for row in bitsparse.report(model).values()] == paths
     actual = gradients(model, model(x).square().sum())
     assert bitsparse.unpatch(model) == ["0", "1"] and callable(bitsparse.patch)
     assert_equal_gradients(actual, gradients(model, model(x).square().sum()))
