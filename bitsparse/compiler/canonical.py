@@ -120,6 +120,8 @@ class _Reader:
             return self._viewed(call)
         if not isinstance(result, Tensor) or not result.numel():
             return None
+        if name in _CASTS and (value := self._cast_between_floats(call.arguments["self"], result)):
+            return value
         if name in _RESHAPES or name in _CASTS:
             term = self._converted(call.arguments["self"], result)
         elif result.dtype not in _FLOATS and name != "arange":
@@ -149,18 +151,25 @@ class _Reader:
     def _spread(self, fake: Tensor, result: Tensor) -> Term:
         return self._flat(fake, lambda window: window.expand(result.shape))
 
+    def _cast_between_floats(self, source: Tensor, result: Tensor) -> Value | None:
+        """It keeps the window, so that a transposition before the cast cancels one after it."""
+        if source.device != result.device or source.dtype not in _FLOATS or result.dtype not in _FLOATS:
+            return None
+        term, window = self.value(source)
+        is_exact = result.dtype == torch.float32 or term.dtype == torch.bfloat16
+        return Value(term if is_exact else self._terms.make("round", term, dtype=torch.bfloat16), window)
+
     def _converted(self, source: Tensor, result: Tensor) -> Term | None:
+        """A reshape, or a cast of positions."""
         if source.device != result.device or source.numel() != result.numel():
             return None
         term = self._flat(source)
         if source.dtype == result.dtype:
             return term
-        if term.kind == "arange" and result.dtype in (torch.float32, torch.int64) and term.dtype != torch.bfloat16:
+        is_positions = term.kind == "arange" and term.dtype != torch.bfloat16
+        if is_positions and result.dtype in (torch.float32, torch.int64) and self._terms.origin.operation != "view":
             return self._terms.make("arange", term.numel, numel=term.numel, dtype=result.dtype)
-        if source.dtype not in _FLOATS or result.dtype not in _FLOATS or self._terms.origin.operation == "view":
-            return None
-        is_exact = result.dtype == torch.float32 or term.dtype == torch.bfloat16
-        return term if is_exact else self._terms.make("round", term, dtype=torch.bfloat16)
+        return None
 
     def _scaled(self, term: Term, number: float, result: Tensor) -> Term:
         return term if number == 1 else self._terms.make("scale", term, number, dtype=result.dtype)

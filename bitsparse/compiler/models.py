@@ -47,14 +47,14 @@ def compile(
         raise TypeError(f"bitsparse.compile takes an nn.Module, not a {type(model).__name__}")
     choices = Choices(ffn_cache, lean, attention_cache, fp8, replay, arena_density, sign_packing, inductor)
     plain = plain_model(compat.uncompiled(model))
-    compiled = _alias(plain, _compiled_class(type(plain)))
+    compiled = _alias(plain, _compiled_class(plain.__class__))
     _runners[compiled] = Runner(plain, choices)
     return cast(Model, compiled)
 
 
 def compile_in_place(model: nn.Module, choices: Choices) -> Runner:
     plain = _alias(model, type(plain_model(model)))
-    model.__class__ = _compiled_class(type(plain))
+    model.__class__ = _compiled_class(plain.__class__)
     _runners[model] = Runner(plain, choices)
     return _runners[model]
 

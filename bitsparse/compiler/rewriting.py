@@ -85,11 +85,12 @@ def location(node: fx.Node) -> str:
     return ":".join(own[-1]) if own else "the model's inputs"
 
 
-def _looks_like(term: Term) -> str | None:
-    """The piece that a user would take this term to be a part of."""
+def _looks_like(term: Term, layer_sizes: set[tuple[int, ...]]) -> str | None:
+    """The piece that a user would take this term to be a part of. The sizes are each linear layer's fan in and out."""
     if term.kind == "linear":
-        x, _, fan_in, fan_out = term.operands
-        return "MLP" if fan_out < fan_in <= 8 * fan_out or x.kind == "relu" else None
+        x, _, hidden, width = term.operands
+        has_up_layer = width < hidden and layer_sizes & {(width, hidden), (width, 2 * hidden)}  # twice, for a gate
+        return "MLP" if has_up_layer or x.kind == "relu" else None
     return {"cross_entropy": "head", "attention": "qkv", "embedding": "embedding"}.get(term.kind)
 
 
@@ -204,8 +205,8 @@ class _Rewriter:
             for (q, q_node), (k, k_node) in itertools.combinations(candidates, 2):
                 for v, v_node in reversed(plain[x].values()):
                     layers = [q.layer, k.layer, v]
-                    products = {layer.product for layer in layers} - self._editor.replaced
-                    if len(products) == 3 and q[1:] == k[1:] and len({layer.fan_out for layer in layers}) == 1:
+                    unclaimed = {layer for layer in layers if layer.product not in self._editor.replaced}
+                    if len(unclaimed) == 3 and q[1:] == k[1:] and len({layer.fan_out for layer in layers}) == 1:
                         term = self._form.term_of[q_node]
                         try:
                             self._qkv(q, layers, [q_node, k_node, v_node])
@@ -263,8 +264,10 @@ class _Rewriter:
             reason = f"{location(switch)}: the kernels cannot run under {switch.name}"
             self._pieces.misses += [Miss(piece, reason) for piece in wanted]
             return self._pieces
-        for term in list(self._form.terms.all.values()):
-            if (piece := _looks_like(term)) in wanted and (mismatch := self._why_not(piece, term)):
+        terms = list(self._form.terms.all.values())
+        layer_sizes = {term.operands[2:] for term in terms if term.kind == "linear"}
+        for term in terms:
+            if (piece := _looks_like(term, layer_sizes)) in wanted and (mismatch := self._why_not(piece, term)):
                 self._miss(piece, mismatch)
         return self._pieces
 

@@ -49,7 +49,7 @@ class Verdict:
         return all(error.passes for error in self.errors.values())
 
     def __str__(self) -> str:
-        lines = [("gradient", "verdict", "compiled error", "plain error", "limit", "")]
+        lines: list[tuple[str, ...]] = [("gradient", "verdict", "compiled error", "plain error", "limit", "")]
         for name, error in self.errors.items():
             lines.append((name, "ok" if error.passes else "WRONG", *(f"{figure:.2e}" for figure in error), ""))
         wrong = sum(not error.passes for error in self.errors.values())

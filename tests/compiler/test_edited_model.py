@@ -128,13 +128,11 @@ def assert_plain_gradients(model, passes=2):
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_the_default_trains_the_edit(name, request):
+def test_the_default_trains_the_edit(name):
     changes, counts = EDITS[name]
     layers = 2 if name in ACROSS_BLOCKS else 1
     model = build("cpu", edited(changes), num_layers=layers).float()
     assert_plain_gradients(model)
-    if name == "tied and frozen weights":
-        request.applymarker(pytest.mark.xfail(reason="q and v of one matrix count as one matmul", strict=True))
     every_piece = {"embedding": 1, "qkv": layers, "projection": layers, "MLP": layers, "head": 1}
     assert runner_of(model).pieces.counts == Counter(every_piece | {piece: layers * n for piece, n in counts.items()})
 

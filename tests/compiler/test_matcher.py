@@ -172,14 +172,12 @@ def results_of(run, inputs):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_graph_gets_its_kernels_and_computes_what_it_did(name, request):
+def test_a_graph_gets_its_kernels_and_computes_what_it_did(name):
     function, kernels = GRAPHS[name]
     program = programs.build(programs.Plan(lean=True, inductor=False), graph_of(function))
     got = results_of(lambda *inputs: program(Options(), *inputs), inputs_of(function))
     want = results_of(function, inputs_of(function))
     assert max(map(error, got, want)) < 1e-5
-    if name == "a matrix that is transposed and then cast":
-        request.applymarker(pytest.mark.xfail(reason="the transpositions around a cast do not cancel", strict=True))
     assert program.pieces.counts == Counter(kernels)
 
 
