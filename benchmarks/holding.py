@@ -1,4 +1,4 @@
-"""A kernel that keeps some of a GPU's processors from a matmul, as NCCL's all-reduce does during backward."""
+"""A kernel that keeps some of a GPU's SMs from a matmul, as NCCL's all-reduce does under DDP."""
 
 import functools
 

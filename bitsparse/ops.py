@@ -20,7 +20,7 @@ from .kernels.choice import kernel_path as kernel_path  # public under this path
 TAGS = (torch.Tag.cudagraph_unsafe,)
 _PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 _AS_IT_IS = contextlib.nullcontext()
-_CURE = "for that, call the model that was given to bitsparse.compile, or undo a patch with bitsparse.unpatch(model)"
+_CURE = "use plain PyTorch: the model that was given to bitsparse.compile, or bitsparse.unpatch(model) for a patch"
 
 
 def define_block(

@@ -224,7 +224,7 @@ class _Reader:
 
     def _mean(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         x = arguments["self"]
-        dimensions = arguments.get("dim") or ()
+        dimensions = arguments.get("dim") or []
         if len(dimensions) != 1 or not _is_last(dimensions[0], x) or x.dtype != result.dtype:
             return None
         return self._terms.make("mean", self._flat(x), x.size(-1), numel=result.numel(), dtype=result.dtype)

@@ -18,6 +18,7 @@ from .runner import AttentionCache, Choices, FFNCache, Runner
 Model = TypeVar("Model", bound=nn.Module)
 
 _runners: "WeakKeyDictionary[nn.Module, Runner]" = WeakKeyDictionary()
+_classes: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 def compile(
@@ -47,14 +48,14 @@ def compile(
         raise TypeError(f"bitsparse.compile takes an nn.Module, not a {type(model).__name__}")
     choices = Choices(ffn_cache, lean, attention_cache, fp8, replay, arena_density, sign_packing, inductor)
     plain = plain_model(compat.uncompiled(model))
-    compiled = _alias(plain, _compiled_class(plain.__class__))
+    compiled = _alias(plain, _compiled_class(type(plain)))
     _runners[compiled] = Runner(plain, choices)
     return cast(Model, compiled)
 
 
 def compile_in_place(model: nn.Module, choices: Choices) -> Runner:
     plain = _alias(model, type(plain_model(model)))
-    model.__class__ = _compiled_class(plain.__class__)
+    model.__class__ = _compiled_class(type(plain))
     _runners[model] = Runner(plain, choices)
     return _runners[model]
 
@@ -82,8 +83,13 @@ def _alias(model: nn.Module, kind: type[nn.Module]) -> nn.Module:
     return alias
 
 
-@functools.cache
 def _compiled_class(kind: type[nn.Module]) -> type[nn.Module]:
+    if kind not in _classes:
+        _classes[kind] = _subclass(kind)
+    return _classes[kind]
+
+
+def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self not in _runners:  # as a replica of nn.DataParallel's is not
             return kind.__call__(self, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The functions of `reference` on Hopper. Most are epilogues of the library's matmul."""
+"""The functions of `reference.fp8` on Hopper. Most are epilogues of the library's matmul."""
 
 from typing import NamedTuple
 
