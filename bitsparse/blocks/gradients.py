@@ -51,6 +51,16 @@ def addable(parameter: Tensor) -> Tensor | None:
     return grad if fits and compat.will_accumulate(parameter) else None
 
 
+def scaled(parameter: Tensor | None, grad: Tensor | None, d_loss: Tensor, add_to_grad: bool) -> Tensor | None:
+    """What to return to autograd for a parameter whose gradient was taken in forward."""
+    if parameter is None or grad is None or not parameter.requires_grad:
+        return None
+    if add_to_grad and (total := addable(parameter)) is not None:
+        total.addcmul_(grad, d_loss)
+        return None
+    return grad * d_loss
+
+
 def is_trained(parameter: Tensor | None) -> bool:
     return parameter is not None and parameter.requires_grad
 

@@ -68,16 +68,6 @@ def _walk_logits(up: Up, targets: Tensor, call: _Call) -> HeadResults:
     return _from_logits(up, targets, chunks, call)
 
 
-def _hand_over(parameter: Tensor | None, grad: Tensor | None, d_loss: Tensor, add_to_grad: bool) -> Tensor | None:
-    """What to return to autograd for the weight or the bias."""
-    if parameter is None or grad is None or not parameter.requires_grad:
-        return None
-    if add_to_grad and (total := gradients.addable(parameter)) is not None:
-        total.addcmul_(grad, d_loss)
-        return None
-    return grad * d_loss
-
-
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -115,8 +105,8 @@ class _Loss(torch.autograd.Function):
                 None,
                 sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums),
                 None if gains is None else d_gains.sum(0),
-                _hand_over(ctx.weight, d_weight, d_loss, call.add_to_grad),
-                _hand_over(ctx.bias, d_bias, d_loss, call.add_to_grad),
+                gradients.scaled(ctx.weight, d_weight, d_loss, call.add_to_grad),
+                gradients.scaled(ctx.bias, d_bias, d_loss, call.add_to_grad),
             )
 
 

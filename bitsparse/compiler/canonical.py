@@ -16,8 +16,8 @@ _VIEWS = {
     *"alias chunk expand expand_as movedim mT narrow numpy_T permute select slice split split_with_sizes".split(),
     *"squeeze swapaxes t tensor_split transpose unbind unsqueeze".split(),
 }
-_RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "_unsafe_view", "contiguous", "clone"}
-_CASTS = {"to", "type_as", "_to_copy"}
+RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "_unsafe_view", "contiguous", "clone"}
+CASTS = {"to", "type_as", "_to_copy"}
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 _FLOATS = (torch.bfloat16, torch.float32)
 _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
@@ -89,7 +89,7 @@ def _is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
-def _is_last(dimension: int, tensor: Tensor) -> bool:
+def is_last(dimension: int, tensor: Tensor) -> bool:
     return tensor.ndim > 0 and dimension in (-1, tensor.ndim - 1)
 
 
@@ -120,9 +120,9 @@ class _Reader:
             return self._viewed(call)
         if not isinstance(result, Tensor) or not result.numel():
             return None
-        if name in _CASTS and (value := self._cast_between_floats(call.arguments["self"], result)):
+        if name in CASTS and (value := self._cast_between_floats(call.arguments["self"], result)):
             return value
-        if name in _RESHAPES or name in _CASTS:
+        if name in RESHAPES or name in CASTS:
             term = self._converted(call.arguments["self"], result)
         elif result.dtype not in _FLOATS and name != "arange":
             return None
@@ -225,13 +225,13 @@ class _Reader:
     def _mean(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         x = arguments["self"]
         dimensions = arguments.get("dim") or []
-        if len(dimensions) != 1 or not _is_last(dimensions[0], x) or x.dtype != result.dtype:
+        if len(dimensions) != 1 or not is_last(dimensions[0], x) or x.dtype != result.dtype:
             return None
         return self._terms.make("mean", self._flat(x), x.size(-1), numel=result.numel(), dtype=result.dtype)
 
     def _cat(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         parts = arguments["tensors"]
-        if len(parts) != 2 or parts[0].shape != parts[1].shape or not _is_last(arguments["dim"], result):
+        if len(parts) != 2 or parts[0].shape != parts[1].shape or not is_last(arguments["dim"], result):
             return None
         halves = [self._flat(part) for part in parts]
         return self._terms.make("cat", *halves, result.size(-1), numel=result.numel(), dtype=result.dtype)
@@ -277,7 +277,7 @@ class _Reader:
 
     def _log_softmax(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         x = arguments["self"]
-        if not _is_last(arguments["dim"], x) or (x.dtype != result.dtype and result.dtype != torch.float32):
+        if not is_last(arguments["dim"], x) or (x.dtype != result.dtype and result.dtype != torch.float32):
             return None
         return self._terms.make("log_softmax", self._flat(x), x.size(-1), dtype=result.dtype)
 

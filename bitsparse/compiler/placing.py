@@ -81,6 +81,12 @@ class Editor:
         node = self._sources(term)[0]
         return Operand(node, tuple(example(node).shape), term.dtype)
 
+    def require_inside(self, node: fx.Node) -> None:
+        returned = storages_of([example(each) for each in self._graph.output_node().all_input_nodes])
+        if example(node).untyped_storage() in set(returned):
+            found = "a tensor that the model returns or keeps"
+            raise Mismatch(self._form.term_of[node], "one that stays inside", found)
+
     def _sources(self, term: Term) -> list[fx.Node]:
         nodes = self.holders(term)
         if not nodes and term.kind == "round":  # Autocast rounds inside a node.
@@ -115,13 +121,12 @@ class Editor:
                 result = self._graph.call_function(operator.getitem, (call, index))
                 result.meta["example_value"] = _converted_example(example(output), shape, example(output).dtype)
                 self._hand_over(output, self._converted(result, tuple(example(output).shape), example(output).dtype))
-        self._erase_unused(outputs)
+        self.erase_unused(outputs)
         return call
 
     def _place(self, outputs: Sequence[fx.Node], inputs: set[fx.Node]) -> fx.Node:
         """The node before which the call goes: the first output, unless an input comes later."""
         place = max(min(outputs), max(inputs).next)
-        returned = set(storages_of([example(node) for node in self._graph.output_node().all_input_nodes]))
         for output in outputs:
             term = self._form.term_of[output]
             tensor = example(output)
@@ -131,8 +136,6 @@ class Editor:
                 raise Mismatch(term, "a contiguous one", found="a result of another layout")
             if any(user < place for user in output.users) or place in self._form.operations.other_grad_mode:
                 raise Mismatch(term, "all inputs before any result", found="an early use of a result")
-            if len(outputs) > 1 and tensor.untyped_storage() in returned:  # The call's results share one buffer.
-                raise Mismatch(term, "one that stays inside", found="a tensor that the model returns or keeps")
         return place
 
     def _is_used_elsewhere(self, start: fx.Node, outputs: set[fx.Node], inputs: set[fx.Node]) -> bool:
@@ -166,7 +169,7 @@ class Editor:
         holders = self._form.holders[term]
         holders[holders.index(output)] = result
 
-    def _erase_unused(self, nodes: Sequence[fx.Node]) -> None:
+    def erase_unused(self, nodes: Sequence[fx.Node]) -> None:
         """These nodes, and the pure ones that only they used."""
         waiting = list(nodes)
         while waiting:

@@ -57,7 +57,7 @@ def build(plan: Plan, traced: fx.GraphModule) -> Program:
     may_split = True
     if plan.lean:
         form = Form(graph)
-        pieces = rewriting.stand_in(graph, form, options)
+        pieces = rewriting.stand_in(graph, form, options, plan.inductor)
         switches = form.operations.switches
         may_split = not form.operations.unknown_switch
     elif plan.ffn_cache != "dense" and torch.is_grad_enabled():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..blocks.fp8.steps import has_kernels
 from ..kernels.choice import is_hopper
-from .rewriting import PART_OF_AN_MLP, Pieces
+from .rewriting import HEAD_IN_CHUNKS, PART_OF_AN_MLP, Pieces
 from .runner import Runner
 
 _TITLES = {
@@ -14,6 +14,11 @@ _TITLES = {
     "projection": "projection and addition",
     "MLP": "MLP",
     "head": "norm, head and loss",
+}
+# The wider stand-in behind a piece's kernel, with that piece and what the report says of it.
+_BEHIND = {
+    PART_OF_AN_MLP: ("MLP", "without the norm or the addition"),
+    HEAD_IN_CHUNKS: ("head", "as written, a chunk of tokens at a time"),
 }
 _CACHES = {"dense": "a dense cache", "bitsparse": "BitSparse", "checkpoint": "checkpointing"}
 
@@ -30,7 +35,7 @@ def by_piece(runner: Runner) -> dict[str, PieceReport]:
     counts = pieces.counts + Counter({"MLP": pieces.counts[PART_OF_AN_MLP]})
     missed: dict[str, list[str]] = {piece: [] for piece in _TITLES}
     for piece, reason in pieces.misses:
-        missed["MLP" if piece == PART_OF_AN_MLP else piece].append(reason)
+        missed[_BEHIND[piece][0] if piece in _BEHIND else piece].append(reason)
     return {piece: PieceReport(counts[piece], tuple(missed[piece])) for piece in _TITLES}
 
 
@@ -43,10 +48,13 @@ def describe(runner: Runner) -> list[str]:
         stand_in = "lean"
         if piece == "MLP":
             stand_in = f"lean, with {_CACHES[choices.ffn_cache]}" if choices.lean else _CACHES[choices.ffn_cache]
-        lines.append(f"  {_TITLES[piece] + ':':26}{f'{row.count} × {stand_in}' if row.count else as_written}")
+        runs = f"{row.count} × {stand_in}" if row.count else as_written
+        if piece == "head" and pieces.counts[HEAD_IN_CHUNKS]:
+            runs += f"; {pieces.counts[HEAD_IN_CHUNKS]} × in chunks"
+        lines.append(f"  {_TITLES[piece] + ':':26}{runs}")
         misses = Counter(miss for miss in pieces.misses if miss.piece.endswith(piece))
         for miss, count in misses.items():
-            outcome = "without the norm or the addition" if miss.piece == PART_OF_AN_MLP else "as written"
+            outcome = _BEHIND[miss.piece][1] if miss.piece in _BEHIND else "as written"
             lines.append(f"    {count} × {outcome}: {miss.reason}")
     lines.append(f"  {'attention, and all else:':26}{as_written}")
     if runner.why_not_whole:

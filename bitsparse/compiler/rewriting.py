@@ -1,5 +1,6 @@
 """Rewrites a traced graph: a stand-in goes wherever the graph computes just what that stand-in does."""
 
+import functools
 import itertools
 import operator
 import re
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ..blocks import attention, embedding, head, mlp
+from ..blocks import attention, chunked, embedding, head, mlp
 from ..blocks.options import Options
 from ..reference.lean import IGNORED
+from . import segments, tokenwise
 from .canonical import Form
 from .compat import example
 from .patterns import MAX_WIDTH, MLP, Linear, Mismatch, Norm, Recogniser, Rotated
@@ -26,6 +28,7 @@ from .terms import Term
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
 
 PART_OF_AN_MLP = "part of an MLP"  # one without its norm or its addition
+HEAD_IN_CHUNKS = "chunked head"  # the user's own code, on a chunk of tokens at a time
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
@@ -55,11 +58,12 @@ class Pieces:
         self.device = self.device or other.device
 
 
-def stand_in(graph: fx.Graph, form: Form, options: fx.Node) -> Pieces:
+def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool) -> Pieces:
     """With lean. The larger pieces come first, since an MLP ends in a projection and an addition."""
     rewriter = _Rewriter(graph, form, options)
     if not form.operations.unknown_switch:
         rewriter.at_each_result("head", rewriter.head)
+        rewriter.at_each_result(HEAD_IN_CHUNKS, functools.partial(rewriter.head_in_chunks, inductor))
         rewriter.at_each_result("MLP", rewriter.added_mlp)
         rewriter.at_each_result("MLP", rewriter.mlp)
         rewriter.all_qkv()
@@ -115,6 +119,7 @@ class _Rewriter:
         self._editor = Editor(graph, form)
         self._pieces = Pieces()
         self._done: set[Term] = set()  # those that `_looks_like` goes by, in the pieces that were replaced
+        self._in_chunks: set[Term] = set()
         self._reasons: dict[tuple[str, Term], Mismatch] = {}  # why each term is not the result of each piece
 
     def at_each_result(self, piece: str, replace: Callable[[Term, fx.Node], None]) -> None:
@@ -135,6 +140,36 @@ class _Rewriter:
         self._require_type(reader, loss.layer.product.dtype)
         self._replace("head", _loss, [node], [loss.layer], operands, ())
         self._done.add(term)
+
+    def head_in_chunks(self, inductor: bool, term: Term, node: fx.Node) -> None:
+        """Any layer that widens may be a head. If it is not, some later code needs its whole result."""
+        reader = self._reader()
+        layer = reader.linear(term)
+        tokens = term.numel // layer.fan_out
+        if layer.fan_out <= layer.fan_in or tokens == 1 or example(node).size(-1) != layer.fan_out:
+            return
+        self._require_type(reader, term.dtype, layer.product)
+        found = tokenwise.read(self._form, node)
+        if not found.outputs:
+            return
+        function = functools.partial(segments.run_compiled, found.module) if inductor else found.module
+        scorer = chunked.Scorer(function, found.is_per_token, found.results)
+
+        def score_in_chunks(options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+            return chunked.score(options, scorer, *tensors)
+
+        def make_call(arguments: dict[str, Any]) -> fx.Node:
+            return self._graph.call_function(score_in_chunks, (self._options, *arguments.values()))
+
+        x = self._editor.activation(layer.x, term.dtype, layer.fan_in, [tokens])
+        operands = {"x": x, "weight": None, "bias": None} | self._layer(layer, "weight", "bias")
+        operands |= {f"operand_{at}": operand for at, operand in enumerate(found.operands)}
+        shapes = [() if result.is_sum else (tokens, 1) for result in found.results]
+        terms = {self._form.term_of[each] for each in found.followed}
+        self._editor.replace(found.outputs, [layer.product], operands, make_call, shapes)
+        self._editor.erase_unused(found.followed)
+        self._in_chunks |= terms
+        self._pieces.counts[HEAD_IN_CHUNKS] += 1
 
     def added_mlp(self, term: Term, node: fx.Node) -> None:
         reader = self._reader()
@@ -215,6 +250,8 @@ class _Rewriter:
                             self._reasons["qkv", term] = mismatch
 
     def _qkv(self, q: Rotated, layers: list[Linear], nodes: list[fx.Node]) -> None:
+        for node in nodes:  # The call's results share one buffer.
+            self._editor.require_inside(node)
         reader = self._reader()
         dtype = q.layer.product.dtype
         leading = q.layer.x.numel // (q.seq_len * q.layer.fan_in), q.seq_len
@@ -268,7 +305,7 @@ class _Rewriter:
         layer_sizes = {term.operands[2:] for term in terms if term.kind == "linear"}
         for term in terms:
             if (piece := _looks_like(term, layer_sizes)) in wanted and (mismatch := self._why_not(piece, term)):
-                self._miss(piece, mismatch)
+                self._miss(HEAD_IN_CHUNKS if term in self._in_chunks else piece, mismatch)
         return self._pieces
 
     def _why_not(self, piece: str, term: Term) -> Mismatch | None:

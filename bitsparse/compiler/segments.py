@@ -44,20 +44,28 @@ def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModu
     return fx.GraphModule(module, graph), inputs, outputs
 
 
+def run_compiled(module: fx.GraphModule, *inputs: Any) -> Any:
+    """Compiles it first, if no equal graph has met inputs of these layouts."""
+    return _compiled_for(module, inputs)(*inputs)
+
+
+def _compiled_for(module: fx.GraphModule, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    storages = [each.untyped_storage() for each in inputs if isinstance(each, Tensor)]
+    layouts = tuple(_layout(each, storages) if isinstance(each, Tensor) else each for each in inputs)
+    targets = tuple(module if node.op == "get_attr" else node.target for node in module.graph.nodes)
+    key = module.code, targets, layouts, compat.global_modes()
+    if key not in _compiled:
+        _compiled[key] = compat.inductor(module, list(inputs))
+    return _compiled[key]
+
+
 def _compiled_at_first_call(module: fx.GraphModule) -> Callable[..., Any]:
     """Only then are the inputs' strides known. The guards of the whole graph keep them the same from there on."""
     run = None
 
     def segment(*inputs: Any) -> Any:
         nonlocal run
-        if run is None:
-            storages = [each.untyped_storage() for each in inputs if isinstance(each, Tensor)]
-            layouts = tuple(_layout(each, storages) if isinstance(each, Tensor) else each for each in inputs)
-            targets = tuple(module if node.op == "get_attr" else node.target for node in module.graph.nodes)
-            key = module.code, targets, layouts, compat.global_modes()
-            if key not in _compiled:
-                _compiled[key] = compat.inductor(module, list(inputs))
-            run = _compiled[key]
+        run = run or _compiled_for(module, inputs)
         return run(*inputs)
 
     return segment

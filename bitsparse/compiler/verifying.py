@@ -80,6 +80,7 @@ def judge(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ve
 
     def results_of(candidate: nn.Module, inputs: Any = (args, kwargs)) -> dict[str, Tensor]:
         candidate.load_state_dict(start)
+        torch.clear_autocast_cache()  # The caller's autocast would hand one run the casts of another.
         return _results(candidate, *inputs)
 
     devices = [runner.device] if runner.device.type == "cuda" else []
@@ -93,8 +94,14 @@ def judge(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ve
         for _ in range(EAGER_PASSES + 1 if devices else 1):  # so that the last is replayed
             found = results_of(compiled)
         del compiled
+        wide_inputs = compat.map_only(Tensor, _widened, (args, kwargs))
+        for parameter in plain.parameters():
+            parameter.data = _widened(parameter.data)
         with _InFP32():
-            exact = results_of(plain.float(), compat.map_only(Tensor, _widened, (args, kwargs)))
+            try:  # Buffers keep their type if they can, since a model may insist on that of a table.
+                exact = results_of(plain, wide_inputs)
+            except RuntimeError:
+                exact = results_of(plain.float(), wide_inputs)
     least_limit = _FP8_LIMIT if runner.choices.fp8 else _FP32_LIMIT
     return Verdict(_errors(found, expected, exact, least_limit), tuple(notes))
 

@@ -38,6 +38,7 @@ TABLES = (
     '        self.register_buffer("sin", angle.sin())'
 )
 NO_MLP = {"MLP": 0, "projection": 2}  # its last layer is a projection and an addition
+IN_CHUNKS = {"head": 0, "chunked head": 1}
 BARE_MLP = {"MLP": 0, "part of an MLP": 1}
 
 # Each edit, and the counts that it changes in a model of one block. No other test holds those that a kernel may learn.
@@ -47,11 +48,11 @@ EDITS = {
         {},
     ),
     "sliding window": ({"is_causal=True": WINDOW}, {}),
-    "tanh cap": ({CAP: "SOFTCAP * (z / SOFTCAP).tanh()"}, {"head": 0}),
-    "sigmoid cap": ({CAP: "2 * SOFTCAP * (z / 7.5).sigmoid()"}, {"head": 0}),
-    "z-loss": ({LOSS: Z_LOSS}, {"head": 0}),
-    "half a cap": ({"SOFTCAP**2)": "SOFTCAP**2 + 1)"}, {"head": 0}),
-    "label smoothing": ({'reduction="sum"': 'reduction="sum", label_smoothing=0.1'}, {"head": 0}),
+    "tanh cap": ({CAP: "SOFTCAP * (z / SOFTCAP).tanh()"}, IN_CHUNKS),
+    "sigmoid cap": ({CAP: "2 * SOFTCAP * (z / 7.5).sigmoid()"}, IN_CHUNKS),
+    "z-loss": ({LOSS: Z_LOSS}, IN_CHUNKS),
+    "half a cap": ({"SOFTCAP**2)": "SOFTCAP**2 + 1)"}, IN_CHUNKS),
+    "label smoothing": ({'reduction="sum"': 'reduction="sum", label_smoothing=0.1'}, IN_CHUNKS),
     "gelu": ({ACTIVATION: "F.gelu(self.fc(x))"}, NO_MLP),
     "cube": ({ACTIVATION: "self.fc(x).relu() ** 3"}, NO_MLP),
     "other spellings": ({ACTIVATION: "F.relu(self.fc(x)) ** 2", FIRST: "x = self.attn(self.norm1(x)) + x"}, {}),
@@ -93,7 +94,7 @@ EDITS = {
     ),
     "layer norm": (
         {"rms_norm(x) * self.gains": "rms_norm(x - x.mean(-1, keepdim=True)) + self.gains"},
-        {"embedding": 0, "qkv": 0, "head": 0} | BARE_MLP,
+        {"embedding": 0, "qkv": 0} | IN_CHUNKS | BARE_MLP,
     ),
     **{name: (changes, {}) for name, changes in edits.EDITS.items()},
     "dropout": ({SECOND: "return x + F.dropout(self.mlp(self.norm2(x)), 0.3, self.training)"}, BARE_MLP),

@@ -182,3 +182,27 @@ def test_verify_needs_a_compiled_model_with_something_to_train():
         bitsparse.verify(GPT(), *batch())
     with pytest.raises(ValueError, match="not frozen"):
         bitsparse.verify(compiled(GPT().requires_grad_(False)), *batch())
+
+
+class WithTable(torch.nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 8)
+        self.register_buffer("table", torch.randn(8, 8))
+        self.use = use
+
+    def forward(self, x):
+        return self.use(self.layer(x), self.table).square().sum()
+
+
+def insisting(x, table):
+    assert table.dtype == torch.bfloat16
+    return x * table
+
+
+@pytest.mark.parametrize("use", [insisting, torch.matmul])
+def test_verify_takes_a_buffer_that_must_keep_its_type_or_must_not(use):
+    torch.manual_seed(0)
+    model = bitsparse.compile(WithTable(use).bfloat16(), inductor=False)
+    verdict = bitsparse.verify(model, torch.randn(8, 8).bfloat16())
+    assert verdict and 1e-4 < verdict.errors["layer.weight"].plain < 0.05
