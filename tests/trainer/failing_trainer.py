@@ -15,7 +15,9 @@ save = progress.State.save
 def save_and_fail(state):
     start = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     fault = FAULTS[start] if start < len(FAULTS) and ranks.rank() != start % 2 else ""
-    path = save(state) if start else ranks.gather([0])
+    if fault == "killed before saving":
+        os.kill(os.getpid(), signal.SIGKILL)
+    path = save(state)
     if fault == "stuck":
         time.sleep(300)
     elif fault:
