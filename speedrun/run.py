@@ -130,7 +130,7 @@ class Run(Generic[Settings]):
     def microbatches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's inputs and targets in this step. A signal may end the run between two, and void the step."""
         may_stop = self._figures is None and self._may_cut_short()
-        if may_stop and self._signal:
+        if may_stop and self._steps.is_paused and self._agree_to_stop():  # on a signal late in a validation
             raise _Stopped
         self._figures = self._figures or StepFigures()
         self._steps.start_clock()

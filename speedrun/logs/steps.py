@@ -66,9 +66,13 @@ class StepLog:
         self._last_moment: Moment | None = None
         self._unwritten: list[Callable[[], None]] = []
 
+    @property
+    def is_paused(self) -> bool:
+        return self._last_moment is None
+
     def start_clock(self) -> None:
         """What ran off the clock is left out of the peak memory and of FP8's count too."""
-        if self._last_moment is None:
+        if self.is_paused:
             ranks.gather([0])  # all ranks start together
             self._take_usage()
             self._last_moment = Moment(self._device)
