@@ -5,7 +5,9 @@ bash rebuilt/command.sh
 """
 
 import argparse
+import ast
 import importlib.metadata
+import importlib.util
 import re
 import shlex
 import sys
@@ -105,6 +107,29 @@ def _require_plain(names: Sequence[str], log: Path) -> None:
             raise Refusal(f"{log} names the file {name!r}, which is not a plain path in a source tree; use another log")
 
 
+def _imports(text: str) -> Iterator[str]:
+    """The top-level names that a file imports, anywhere in it."""
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):  # such as the syntax of a newer Python, which the command will name
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _missing_modules(parts: Sequence[Start]) -> list[str]:
+    """An earlier release, or an edit, may need a library that this version does not install."""
+    needed: set[str] = set()
+    for part in parts:
+        own = {name.partition("/")[0].removesuffix(".py") for name in part.source}
+        imported = {module for text in part.source.values() for module in _imports(text)}
+        needed |= imported - own
+    return sorted(module for module in needed if module not in sys.modules and not importlib.util.find_spec(module))
+
+
 def _remarks(parts: Sequence[Start]) -> Iterator[str]:
     last = parts[-1]
     yield f"it ran on {last.hardware}\nwith {last.versions}"
@@ -116,6 +141,8 @@ def _remarks(parts: Sequence[Start]) -> Iterator[str]:
     torch = importlib.metadata.version("torch").partition("+")[0]
     if last.torch_version.partition("+")[0] != torch:
         yield f"warning: this is torch {torch}, so the losses may differ"
+    if missing := _missing_modules(parts):
+        yield f"warning: the source imports {', '.join(missing)}, which this Python lacks; install that with pip first"
     for name in ("train_files", "val_files"):
         for pattern in dict.fromkeys(str(part.settings.get(name)) for part in parts):
             try:

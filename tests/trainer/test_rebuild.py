@@ -72,6 +72,19 @@ def test_a_log_of_the_first_release_gives_that_release_and_its_losses(tmp_path, 
     assert again.val_loss == pytest.approx(logged.val_loss, abs=0.003)  # another CPU rounds otherwise
 
 
+def test_libraries_that_the_source_needs_and_this_python_lacks_are_named(tmp_path, capsys):
+    source = {"train_gpt.py": "import json, mine, absent_a.part\nfrom ideas.new import Soap", "mine.py": "import torch"}
+    source["ideas/new.py"] = "from .near import x\ndef later():\n    from absent_b.part import y"
+    source["ideas/near.py"] = "not Python ("
+    (tmp_path / "log.txt").write_text(start(source))
+    rebuild.rebuild(tmp_path, tmp_path / "new")
+    assert "warning: the source imports absent_a, absent_b, which this Python lacks" in capsys.readouterr().out
+
+    (tmp_path / "log.txt").write_text(start())
+    rebuild.rebuild(tmp_path, tmp_path / "complete")
+    assert "lacks" not in capsys.readouterr().out
+
+
 def test_the_source_holds_the_users_own_modules(tmp_path):
     own = {"train_gpt.py": "import json, wandb, mine\ndef later():\n    from ideas.new import Soap"}
     own |= {"mine.py": "import train_gpt\nfrom plain import helper", "plain/helper.py": "", "ideas/__init__.py": ""}
