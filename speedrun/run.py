@@ -129,8 +129,8 @@ class Run(Generic[Settings]):
 
     def microbatches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's inputs and targets in this step. A signal may end the run between two, and void the step."""
-        may_stop = self._figures is None and self._may_cut_short()
-        if may_stop and self._steps.is_paused and self._agree_to_stop():  # on a signal late in a validation
+        may_stop = self._figures is None
+        if may_stop and self._steps.is_paused and self._agree_to_cut_short():  # on a signal late in a validation
             raise _Stopped
         self._figures = self._figures or StepFigures()
         self._steps.start_clock()
@@ -139,7 +139,7 @@ class Run(Generic[Settings]):
             for inputs, targets in self._rows.split(self._microbatch_rows, dim=1):
                 if len(queued) == _QUEUED_PASSES:
                     queued.popleft().wait()
-                if queued and may_stop and self._agree_to_stop():
+                if queued and may_stop and self._agree_to_cut_short():
                     raise _Stopped
                 yield inputs, targets
                 queued.append(measures.Moment(self._device))
@@ -184,7 +184,7 @@ class Run(Generic[Settings]):
         """
         self._close_step()
         self._steps.pause()
-        may_stop = self._may_cut_short()
+        may_stop = bool(ranks.gather([self._may_cut_short()]).all())
 
         def must_stop() -> bool:
             return may_stop and bool(self._signal or self._signal_here())
@@ -209,6 +209,14 @@ class Run(Generic[Settings]):
     def _may_cut_short(self) -> bool:
         """Whether the middle of a turn is as good for a checkpoint as its start. It is not if state changes there."""
         return self._state.may_drop_a_step and not self.state
+
+    def _agree_to_cut_short(self) -> bool:
+        """Every rank is asked, since one alone may keep state."""
+        received, consents = ranks.gather([self._signal or self._signal_here(), self._may_cut_short()]).unbind(1)
+        if not consents.all():
+            return False
+        self._signal = int(received.max())
+        return bool(self._signal)
 
     def _agree_to_stop(self) -> bool:
         self._signal = int(ranks.gather([self._signal or self._signal_here()]).max())

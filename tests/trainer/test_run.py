@@ -76,6 +76,27 @@ def test_the_documented_weight_average_is_validated_and_resumes_exactly(tmp_path
     assert toy.losses(plain) == toy.losses(whole)
 
 
+def test_state_that_only_one_rank_keeps_makes_all_ranks_finish_the_turn(tmp_path):
+    loop = "        for step in run.steps():\n"
+    added = """\
+            if ranks.rank() == 0:
+                run.state["turns"] = step + 1
+            if ranks.rank() == 1 and step == 2:
+                signal.raise_signal(signal.SIGTERM)
+"""
+    script = tmp_path / "train_gpt.py"
+    script.write_text(edited_text({"import math\n": "import math\nimport signal\n", loop: loop + added}))
+    settings = toy.tiny_run(tmp_path, microbatch_seqs=2, rank_timeout=20)
+    process = toy.start(*toy.on_ranks(2), script, *toy.flags(settings), env=toy.environment_with_root())
+    result = toy.finish(process)
+    assert "stopped after step 3" in result.stdout, result.stderr
+
+    plain = settings | {"out_dir": str(tmp_path / "plain")}
+    toy.train_here(plain)
+    assert toy.losses(settings, "train_loss") == pytest.approx(toy.losses(plain, "train_loss")[:3], abs=0.01)
+    assert toy.losses(settings, "val_loss") == pytest.approx(toy.losses(plain, "val_loss")[:2], abs=0.01)
+
+
 def test_own_figures_land_on_their_steps_in_order(tmp_path, edit, reading, capsys):
     before = "            run.log(before=step)\n"
     within = "            run.log(within=torch.tensor(step + 1), nothing=math.nan)\n"
