@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TextIO
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 RECORD_CHARS = 32_000_000
 JSON_BLOCK_CHARS = 1 << 20  # ijson scans a string anew with each block that it spans
 JSON_TYPES = {dict: "an object", list: "a list", bool: "true or false"}
+NOT_FINITE = re.compile(r"[:,\[]\s*-?(NaN|Infinity)\b")  # as Python's json.dump writes them
 MOST_TITLE_LINES = 20
 CATEGORY_ROWS = 4096
 
@@ -106,9 +108,11 @@ def _json_items(file: TextIO, name: str) -> Iterator[object]:
                 parser.close()
         except (ijson.JSONError, UnicodeDecodeError) as error:  # the latter for an escape that is half a character
             reason = str(error).partition("\n")[0].rstrip(".")
+            cure = "check that it is whole, and mend it there"
+            if number := NOT_FINITE.search(str(error)):  # the message quotes the text around the fault
+                cure = f"JSON has no {number[1]}, so write null there, or save the file as JSON Lines"
             raise Refusal(
-                f"{name} is not a JSON array after {finished + len(items):,} item(s) ({reason}); "
-                "check that it is whole, and mend it there"
+                f"{name} is not a JSON array after {finished + len(items):,} item(s) ({reason}); {cure}"
             ) from None
         yield from items
         if not block:
