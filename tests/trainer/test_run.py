@@ -185,6 +185,15 @@ def test_the_trainer_learns_the_mlps_from_the_model(tmp_path, edit, capsys, chan
         assert step["arena_mib"] == 0.75 * mlps * 64 * 512 * 2 / 2**20
 
 
+def test_an_expert_that_gets_no_token_leaves_every_figure_finite(tmp_path, edit):
+    mlp = "        return self.proj(self.fc(x).relu().square())\n"
+    idle_expert = "        x = x + self.fc(x[:, :0]).relu().sum()\n"
+    settings = toy.tiny_run(tmp_path, steps=1)
+    train(edit({mlp: idle_expert + mlp}), settings)
+    assert column(settings, "nonzero_by_layer")[0] == pytest.approx([0.5], abs=0.05)
+    assert not re.search("NaN|null", (tmp_path / "run" / "metrics.jsonl").read_text())
+
+
 def test_a_copy_of_the_recipe_under_the_originals_name_trains_as_it_reads(tmp_path):
     (tmp_path / "copy.py").write_text(edited_text({"SOFTCAP = 15.0": "SOFTCAP = 0.01"}))
     settings = toy.tiny_run(tmp_path, steps=2, lean=True, head_lr=0.1)
