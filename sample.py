@@ -12,6 +12,7 @@ import torch
 
 import train_gpt
 from speedrun.compiling import WITHOUT_LEAN
+from speedrun.console import show
 from speedrun.data.tokenizer import Vocabulary, vocabulary_for
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.state import checkpoints
@@ -60,12 +61,12 @@ def sample(options: argparse.Namespace) -> None:
 
     prompt = vocabulary.encode(options.prompt)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may span tokens
-    print(decoder.decode(vocabulary.decode(prompt)), end="", flush=True)
+    show(decoder.decode(vocabulary.decode(prompt)), end="")
     for token in generate(model, [vocabulary.separator, *prompt], settings.seq_len, vocabulary.size, options):
         if token == vocabulary.separator:
             break
-        print(decoder.decode(vocabulary.decode([token])), end="", flush=True)
-    print(decoder.decode(b"", final=True))
+        show(decoder.decode(vocabulary.decode([token])), end="")
+    show(decoder.decode(b"", final=True))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -78,6 +78,8 @@ def explain(error: Exception) -> str | None:
             )
     if "No working C++ compiler" in str(error):  # which a CPU needs with lean only once the model is edited
         return "no C++ compiler is there for the edited code; install g++, or pass --compile false"
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        return f"this locale's encoding, {error.encoding}, cannot spell {error.object[:200]!a}; set PYTHONUTF8=1"
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return "out of main memory; lower microbatch_seqs, or use a smaller model"
     return one_line(error) if isinstance(error, OSError) else None

@@ -14,6 +14,7 @@ from typing import Any, Self, TextIO
 import torch
 
 from speedrun import ranks
+from speedrun.console import show
 from speedrun.errors import Diverged, Refusal, writing
 from speedrun.logs import provenance
 from speedrun.logs.logfile import DIVERGED, FACTS
@@ -105,7 +106,7 @@ class RunLog:
             if console:
                 # Ctrl-C also ends a `tee` that we write to, and there is still the saving to do.
                 with suppress(OSError):
-                    print(text, flush=True)
+                    show(text)
 
     def training(
         self,

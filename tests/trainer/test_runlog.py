@@ -5,6 +5,7 @@ import lzma
 import math
 import os
 import re
+import sys
 import time
 import types
 from contextlib import contextmanager, suppress
@@ -56,6 +57,22 @@ def opened(folder, after=0):
         (folder / f"checkpoint_{after:06d}.pt").touch()
     with ranks.joined(toy.CPU), RunLog(asdict(settings), Progress(step=after), {"a.py": "pass"}, toy.CPU) as log:
         yield log
+
+
+def test_an_ascii_locale_trains_and_samples_and_names_a_path_that_it_cannot_spell(tmp_path):
+    environment = toy.environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    settings = toy.tiny_run(tmp_path, steps=1, vocab_size=256)
+    assert "1 \\xd7 BitSparse" in toy.train(settings, env=environment).stdout
+
+    command = [sys.executable, toy.ROOT / "sample.py", settings["out_dir"], "--top_k", "0", "--tokens", "30"]
+    sampled = toy.finish(toy.start(*command, env=environment))
+    assert sampled.returncode == 0 and "\\ufffd" in sampled.stdout, sampled.stderr
+
+    config = tmp_path / "a.toml"
+    config.write_text(f'out_dir = "{tmp_path}/café"', encoding="utf-8")
+    del settings["out_dir"]
+    refused = toy.finish(toy.start_training(settings | {"config": config}, env=environment))
+    assert re.fullmatch(r"error: .*ascii, cannot spell .*caf\\xe9.*; set PYTHONUTF8=1\n", refused.stderr)
 
 
 def test_own_figures_are_logged_as_json_and_rewound_like_a_validation(tmp_path, capsys):
