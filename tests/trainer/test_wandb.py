@@ -14,7 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import train_gpt
-from speedrun import snapshot
+from benchmarks.edits import edited_text
+from speedrun import ranks, snapshot
 from speedrun.logs import wandb_run
 from speedrun.state import checkpoints
 
@@ -218,6 +219,19 @@ def test_a_resumed_run_is_the_same_wandb_run_and_sums_up_all_its_steps(tmp_path,
     assert 0 < second["settings"]["finish_timeout"] <= 45 and "save" not in dict(mock.calls)
     start, *_, last = toy.losses(settings, "val_loss")
     assert mock.summary["best_val_loss"] == start < last == mock.summary["final_val_loss"]
+
+
+def test_a_figure_of_the_users_own_reaches_wandb_at_its_step(tmp_path, mock):
+    mock.settings.disable_code = True
+    rows = []
+    mock.log = rows.append
+    validate = "                run.validate()"
+    script = tmp_path / "train_gpt.py"
+    script.write_text(edited_text({validate: f"                run.log(mine=10 + step)\n{validate}"}))
+    recipe = toy.imported(script)
+    with ranks.joined(toy.CPU):
+        recipe.train(recipe.Settings(**toy.tiny_run(tmp_path, steps=2, wandb="offline")), toy.CPU)
+    assert [(row["step"], row["mine"]) for row in rows if "mine" in row] == [(0, 10), (2, 12)]
 
 
 def test_an_arm_is_all_but_the_seed_and_fits_wandbs_limit(tmp_path, mock):
