@@ -75,8 +75,9 @@ def test_a_figure_is_redrawn_from_results_alone(tmp_path):
     (tmp_path / "results.json").write_text(json.dumps(results))
     plot.main([str(tmp_path)])
     assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
-    labels = step.draw(results).axes[0].get_legend_handles_labels()[1]
-    assert labels == ["bitsparse: 1.0 ms, 0.500", "original: out of memory"]
+    axes = step.draw(results).axes[0]
+    assert [(label.get_text(), label.xy) for label in axes.texts] == [("BitSparse", (0.5, 1))]
+    assert axes.get_legend_handles_labels()[1] == ["original: out of memory"]
 
 
 def test_arms_take_turns_and_warm_up_is_dropped(monkeypatch):
