@@ -53,7 +53,7 @@ def test_the_demo_sizes_its_microbatch_to_the_card(gib, rows, monkeypatch):
 
 
 def test_the_launcher_fetches_then_trains_and_adds_no_traceback(hub, tmp_path):
-    settings = toy.tiny_run(tmp_path, steps=2)
+    settings = toy.tiny_run(tmp_path, steps=2, **toy.UNTRACED)
     for name, source in {"fineweb_val_000000.bin": "val_0.bin", "fineweb_train_000001.bin": "train_0.bin"}.items():
         hub.files[f"/datasets/kjj0/fineweb10B-gpt2/resolve/main/{name}"] = (tmp_path / source).read_bytes()
     del settings["train_files"], settings["val_files"]
@@ -80,7 +80,7 @@ def test_an_endless_run_under_nohup_outlives_a_hang_up(tmp_path):
         (clone / name).touch()
     (clone / ".venv/bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
     (clone / ".venv/bin/python").chmod(0o755)
-    settings = toy.tiny_run(books, steps=10**9, repeat_data=True) | toy.files("~/books [2024]")
+    settings = toy.tiny_run(books, steps=10**9, repeat_data=True) | toy.UNTRACED | toy.files("~/books [2024]")
     options = {"cwd": clone, "stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
     env = toy.environment(HOME=str(books.parent))
     process = toy.start("nohup", "./run.sh", "a.toml", *toy.flags(settings), env=env, **options)

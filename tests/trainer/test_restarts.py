@@ -25,7 +25,7 @@ STEPS, TIMEOUT = RESTARTS, 4
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("restarts")
-    settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT)
+    settings = toy.tiny_run(folder, steps=STEPS, save_every=1, val_every=0, rank_timeout=TIMEOUT, **toy.UNTRACED)
     launcher = [*toy.on_forked_ranks(2), f"--max-restarts={RESTARTS}"]
     process = toy.start(*launcher, failing_trainer.__file__, *toy.flags(settings), env=toy.environment_with_root())
     deadline, errors = threading.Timer(240, process.terminate), []

@@ -157,7 +157,7 @@ def test_wandbs_own_agent_drives_the_trainer(tmp_path, server):
 
 
 def test_a_stopped_run_asks_to_be_requeued_and_does_not_report_success(tmp_path, server):
-    settings = toy.tiny_run(tmp_path, steps=10**5, repeat_data=True, wandb="online")
+    settings = toy.tiny_run(tmp_path, steps=10**5, repeat_data=True, wandb="online", **toy.UNTRACED)
     process = toy.start_training(settings, env=server.env)
     metrics = tmp_path / "run/metrics.jsonl"
     toy.wait_for(lambda: metrics.exists() and "train_loss" in metrics.read_text(), process)
@@ -169,7 +169,7 @@ def test_a_stopped_run_asks_to_be_requeued_and_does_not_report_success(tmp_path,
 
 def test_a_run_ends_when_the_server_fails_on_the_way_and_the_printed_command_sends_it(tmp_path, server):
     server.fails_from = "createRunFiles"  # the first thing after the run is made
-    settings = toy.tiny_run(tmp_path, steps=2, wandb="online")
+    settings = toy.tiny_run(tmp_path, steps=2, wandb="online", **toy.UNTRACED)
     result = toy.train(settings, env=server.env | {"WANDB_FINISH_TIMEOUT": "1.5"})
     assert server.runs and server.down and not server.rows
 
@@ -203,7 +203,7 @@ def mock(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("failing", ["init", "log", "finish"])
 def test_a_failing_wandb_does_not_end_the_run(tmp_path, mock, capsys, failing):
-    mock.failing, settings = failing, toy.tiny_run(tmp_path, steps=1, wandb="online")
+    mock.failing, settings = failing, toy.tiny_run(tmp_path, steps=1, wandb="online", **toy.UNTRACED)
     toy.train_here(settings)
     assert capsys.readouterr().out.count("wandb failed, and the run goes on without it: no service") == 1
     assert len(toy.losses(settings)) == 3 and mock.calls[-1][0] == ("init" if failing == "init" else "finish")

@@ -29,6 +29,8 @@ torch.distributed.run.main()
 # What the original recipe's code gives in ten steps on a CPU.
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 TINY = {"vocab_size": 64, "num_layers": 1, "model_dim": 128, "seq_len": 8, "batch_tokens": 64, "val_tokens": 88}
+# For a test of what surrounds the model. Without a cache nothing is traced, which spares each process two seconds.
+UNTRACED = {"ffn_cache": "dense"}
 
 
 def write_tokens(path, count, seed, vocab_size):
