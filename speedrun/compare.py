@@ -96,6 +96,9 @@ def judge(base: Group, other: Group) -> Iterator[str]:
         marked = [run.name for run in (*base.runs, *other.runs) if run.diverged]
         yield f"No verdict: {', '.join(marked)} diverged." if marked else "No verdict: a run's loss is not finite."
         return
+    if other.step > 0 and base.curves == other.curves:
+        yield "The curves are identical: each run has the same loss as one of the other group, at every validation."
+        return
     if left_out := [run.name for run in (*base.left_out, *other.left_out)]:
         yield f"What follows does not count {', '.join(left_out)}, so it is not yet a verdict on every seed."
 

@@ -114,6 +114,11 @@ class Group:
             repeats.setdefault(run.sample, []).append(run.val_loss[run.last_step if step is None else step])
         return {seed: statistics.mean(losses) for seed, losses in repeats.items()}
 
+    @property
+    def curves(self) -> set[tuple[tuple[int, float], ...]]:
+        """The steps and validation losses of each run."""
+        return {tuple(sorted(run.val_loss.items())) for run in self.runs}
+
     def seconds(self, step: int) -> float | None:
         return _mean([run.seconds.get(step) for run in self.counted])
 

@@ -104,6 +104,21 @@ def test_intervals():
         assert difference([1.0, 1.0], [1.0, 1.0]).half_width == 0 and not difference([1, 1], [1, 1]).significant
 
 
+def test_curves_are_identical_only_if_every_validation_of_every_seed_is(tmp_path, report):
+    dense = arm(tmp_path / "dense", DENSE, ffn_cache="dense")
+    same = report(dense, arm(tmp_path / "same", DENSE, ffn_cache="bitsparse"))
+    assert "The curves are identical" in same and "differs by" not in same
+    assert "identical" not in report(dense, arm(tmp_path / "fewer", DENSE[:3], ffn_cache="bitsparse"))
+
+    nearly = arm(tmp_path / "nearly", DENSE[:3], ffn_cache="bitsparse")
+    start(nearly / "seed3", {0: 10.8, 150: DENSE[3] + 0.4000001, 300: DENSE[3]}, seed=3, ffn_cache="bitsparse")
+    assert "Its loss differs by +0.00000" in report(dense, nearly)
+
+    for cache in ("dense", "bitsparse"):
+        start(tmp_path / "untrained" / cache, {0: 10.8}, ffn_cache=cache)
+    assert "identical" not in report(tmp_path / "untrained")
+
+
 def test_seeds_pair_by_number_and_not_by_place():
     base, other = list(enumerate(DENSE)), list(enumerate(OTHER))
     random.Random(0).shuffle(base)
