@@ -8,6 +8,9 @@ import train_gpt
 from speedrun.errors import Refusal
 
 _ROTARY, _BRANCHES = "self.rotary = Rotary()", "x + self.attn(self.norm1(x))\n        return x + self.mlp"
+_CAP = "SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)"
+_LOSS = 'return F.cross_entropy(self.logits(x).flatten(0, 1), targets.flatten(), reduction="sum")'
+_FREQUENCIES = "F.pad(turning, (0, HEAD_DIM // 4)), persistent=False)"
 
 # Each key is text that the recipe has once, and its value takes its place.
 EDITS = {
@@ -38,6 +41,35 @@ EDITS = {
     "residual_scalars": {
         "MLP(width)\n": "MLP(width)\n        self.keep = nn.Parameter(torch.ones(2))\n",
         _BRANCHES: "self.keep[0] * x + self.attn(self.norm1(x))\n        return self.keep[1] * x + self.mlp",
+    },
+    "tanh_cap": {_CAP: "SOFTCAP * (z / SOFTCAP).tanh()"},
+    "sigmoid_cap": {_CAP: "2 * SOFTCAP * (2 * z / SOFTCAP).sigmoid()"},
+    "z_loss": {
+        _LOSS: (
+            "logits = self.logits(x).flatten(0, 1)\n"
+            "        penalty = 1e-2 * logits.logsumexp(-1).square().sum()\n"
+            '        return F.cross_entropy(logits, targets.flatten(), reduction="sum") + penalty'
+        )
+    },
+    "label_smoothing": {'reduction="sum"': 'reduction="sum", label_smoothing=0.1'},
+    "rotary_tables": {  # for rows of up to 2,048 tokens
+        _FREQUENCIES: (
+            f"{_FREQUENCIES}\n"
+            "        angle = torch.arange(2048)[:, None, None] * self.angular_freq\n"
+            '        self.register_buffer("cos", angle.cos(), persistent=False)\n'
+            '        self.register_buffer("sin", angle.sin(), persistent=False)'
+        ),
+        "angle.cos(), angle.sin()": "self.cos[: x.size(1)], self.sin[: x.size(1)]",
+    },
+    "rotary_before_norm": {
+        f"self.rotary(rms_norm({name}).type_as(x))": f"rms_norm(self.rotary({name})).type_as(x)" for name in "qk"
+    },
+    "narrow_k_and_v": {  # a third of the heads, or one
+        "self.q, self.k, self.v = Linear(width, width), Linear(width, width), Linear(width, width)": (
+            "narrow = max(1, width // HEAD_DIM // 3) * HEAD_DIM\n"
+            "        self.q, self.k, self.v = Linear(width, width), Linear(width, narrow), Linear(width, narrow)"
+        ),
+        "is_causal=True": "is_causal=True, enable_gqa=True",
     },
 }
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from bitsparse import Arena
 from bitsparse.compiler import models
-from bitsparse.compiler.rewriting import Pieces
+from bitsparse.compiler.pieces import Pieces
 from bitsparse.compiler.runner import Choices
 from speedrun import ranks
 from speedrun.settings import RunSettings

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import kernels_for
@@ -10,7 +11,7 @@ from ..ops import plain_context
 from ..reference.hidden import Up
 from ..reference.lean import Heads, Layers
 from . import gradients, recompute, sums
-from .gradients import Gradients, first_derivative_only, rows_of, shaped
+from .gradients import Gradients, first_derivative_only, is_trained, rows_of, shaped
 from .options import Options
 
 
@@ -72,6 +73,63 @@ class _QKV(torch.autograd.Function):
         return None, None, None, None, sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums), *d_layers
 
 
+class _NormedLayers(torch.autograd.Function):
+    """A norm and any linear layers after it. The normed tensor is not kept: backward makes it again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, options: Options, eps: float, stream: Tensor, *parameters: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        kernels = kernels_for(stream)
+        x = rows_of(stream)
+        together = Layers.of(*parameters)
+        layers = [Layers((weight,), (bias,)) for weight, bias in zip(together.weights, together.biases, strict=True)]
+        normed = kernels.normalize(x, together.gains, eps)
+        weights = []
+        results = []
+        for layer in layers:
+            weight, bias = kernels.fold(layer, x.dtype)
+            weights.append(weight)
+            results.append(shaped(F.linear(normed, weight, None if layer.biases[0] is None else bias), stream))
+        ctx.save_for_backward(x, together.gains, *weights)
+        ctx.set_materialize_grads(False)
+        ctx.layers = layers
+        ctx.eps = eps
+        ctx.shape = stream.shape
+        ctx.receiver = sums.receiver_of(stream)
+        ctx.add_to_grad = options.add_to_grad
+        return *results, stream.detach()
+
+    @staticmethod
+    @first_derivative_only
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        x, gains, *weights = ctx.saved_tensors
+        kernels = kernels_for(x)
+        *d_results, d_stream = grads
+        d_weights: list[Tensor | None] = [None] * len(weights)
+        d_biases: list[Tensor | None] = [None] * len(weights)
+        d_normed = None
+        with plain_context(x):
+            normed = kernels.normalize(x, gains, ctx.eps)
+            for at, (layer, weight, d_result) in enumerate(zip(ctx.layers, weights, d_results, strict=True)):
+                if d_result is None:
+                    continue
+                dz = rows_of(d_result)
+                d_bias = dz.new_zeros(1, len(weight), dtype=torch.float32)
+                if is_trained(layer.biases[0]):
+                    d_bias += dz.sum(0, dtype=torch.float32)
+                _, d_weights[at], d_biases[at] = gradients.of_layers(layer, dz, normed, d_bias, ctx.add_to_grad)
+                d_normed = dz @ weight if d_normed is None else d_normed.addmm_(dz, weight)
+            del normed
+            if d_normed is None:
+                return None, None, d_stream, None, *d_weights, *d_biases
+            if d_stream is not None:
+                d_stream = rows_of(d_stream)
+            dx, dx_sums, d_gains = kernels.normalize_backward(x, gains, ctx.eps, d_normed, d_stream)
+        dx = sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums)
+        return None, None, dx, None if gains is None else d_gains.sum(0), *d_weights, *d_biases
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -111,13 +169,30 @@ def qkv(
     eps: float,
     head_eps: float,
     angular_freq: Tensor,
+    count: int,
     squares: Tensor | None = None,
     **parameters: Tensor,
 ) -> tuple[Tensor, ...]:
-    """q, k, v, and x again. `squares` is x's `sum_squares`, if the stand-in before this one has them."""
-    flat = [parameters.get(name) for name in ("gains", "w_q", "w_k", "w_v", "b_q", "b_k", "b_v")]
+    """q, k, v, and x again, from three layers or one merged layer.
+
+    `squares` is x's `sum_squares`, if the stand-in before this one has them.
+    """
+    heads = Heads(angular_freq, x.size(1), head_eps)
     with plain_context(x):
-        return _QKV.apply(options, Heads(angular_freq, x.size(1), head_eps), eps, squares, x, *flat)
+        return _QKV.apply(options, heads, eps, squares, x, *_flat(parameters, count))
+
+
+def normed_layers(options: Options, x: Tensor, eps: float, count: int, **parameters: Tensor) -> tuple[Tensor, ...]:
+    """The result of each layer, and x again."""
+    with plain_context(x):
+        return _NormedLayers.apply(options, eps, x, *_flat(parameters, count))
+
+
+def _flat(parameters: dict[str, Tensor], count: int) -> tuple[Tensor | None, ...]:
+    """As `Layers.flat` has them."""
+    weights = tuple(parameters[f"weight_{at}"] for at in range(count))
+    biases = tuple(parameters.get(f"bias_{at}") for at in range(count))
+    return Layers(weights, biases, parameters.get("gains")).flat
 
 
 def project(

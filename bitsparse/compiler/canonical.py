@@ -12,7 +12,7 @@ from .compat import example
 from .operations import Call
 from .terms import Layout, Origin, Term, Terms
 
-_VIEWS = {
+VIEWS = {
     *"alias chunk expand expand_as movedim mT narrow numpy_T permute select slice split split_with_sizes".split(),
     *"squeeze swapaxes t tensor_split transpose unbind unsqueeze".split(),
 }
@@ -116,11 +116,13 @@ class _Reader:
         """The values of the call's results, or None if they are opaque."""
         name = call.name.removeprefix("aten.")
         result = call.result
-        if name in _VIEWS:
+        if name in VIEWS:
             return self._viewed(call)
         if not isinstance(result, Tensor) or not result.numel():
             return None
         if name in CASTS and (value := self._cast_between_floats(call.arguments["self"], result)):
+            return value
+        if name in RESHAPES and (value := self._reshaped_in_place(call.arguments["self"], result)):
             return value
         if name in RESHAPES or name in CASTS:
             term = self._converted(call.arguments["self"], result)
@@ -158,6 +160,16 @@ class _Reader:
         term, window = self.value(source)
         is_exact = result.dtype == torch.float32 or term.dtype == torch.bfloat16
         return Value(term if is_exact else self._terms.make("round", term, dtype=torch.bfloat16), window)
+
+    def _reshaped_in_place(self, source: Tensor, result: Tensor) -> Value | None:
+        """It keeps the window where strides can, so that a slice after it joins one before it."""
+        if source.dtype != result.dtype:
+            return None
+        term, window = self.value(source)
+        try:
+            return Value(term, window.view(result.shape))
+        except (RuntimeError, ValueError):
+            return None
 
     def _converted(self, source: Tensor, result: Tensor) -> Term | None:
         """A reshape, or a cast of positions."""

@@ -50,15 +50,6 @@ class MLP(NamedTuple):
     squared: bool
 
 
-class Rotated(NamedTuple):
-    """A linear layer whose heads are normed and then turned by their position."""
-
-    layer: Linear
-    head_eps: float
-    angular_freq: Term
-    seq_len: int
-
-
 class Loss(NamedTuple):
     layer: Linear
     targets: Term
@@ -171,47 +162,6 @@ class Recogniser:
             number, factors = self.product(term.operands[0])
             return number**2, factors + factors
         return 1, Counter([term])
-
-    def rotated(self, term: Term) -> Rotated:
-        """cat(a cos + b sin, b cos - a sin), where a and b are the halves of each normed head."""
-        joined = self.expect(term, "cat", "the two halves of a rotary embedding")
-        *halves, width = joined.operands
-        sums = [self.expect(half, "add", "a rotation") for half in halves]
-        products = [[self.product(summand) for summand in total.operands] for total in sums]
-        factors = [factor for _, factors in products[0] for factor in factors]
-        sources = [factor.operands[0] if factor.kind == "view" else factor for factor in factors]
-        cos = next((source for source in sources if source.kind == "cos"), None)
-        if cos is None:
-            raise Mismatch(sums[0], "the cosine and the sine of position times frequency", found="another rotation")
-        normed = next((source for source in sources if source.kind not in ("cos", "sin")), cos)
-        x, norm_width, eps = self.expect(normed, "norm", "an RMS norm of each head, without gains").operands
-        layer = self.linear(x)
-        half = width // 2
-        if norm_width != width or layer.fan_out % width or half.bit_count() != 1:
-            raise Mismatch(normed, "normed heads whose size is a power of 2", found=f"a head size of {width}")
-        angular_freq, seq_len = self._angles(cos.operands[0], half)
-
-        sizes = [x.numel // (seq_len * layer.fan_out), seq_len, layer.fan_out // width, half]
-        by_position = Layout.of(sizes, [0, half, 0, 1])
-        sin = self.terms.view(self.terms.make("sin", cos.operands[0]), by_position)
-        cos = self.terms.view(cos, by_position)
-        a, b = (self.terms.view(normed, Layout.of([x.numel // width, half], [width, 1], at)) for at in (0, half))
-        wanted = [[(1, Counter([a, cos])), (1, Counter([b, sin]))], [(1, Counter([b, cos])), (-1, Counter([a, sin]))]]
-        for total, found, expected in zip(sums, products, wanted, strict=True):
-            if found not in (expected, expected[::-1]):
-                raise Mismatch(total, "a·cos + b·sin and b·cos - a·sin", found="another rotation")
-        return Rotated(layer, eps, angular_freq, seq_len)
-
-    def _angles(self, angles: Term, count: int) -> tuple[Term, int]:
-        """The frequencies, and the number of positions. Here a rounding would matter."""
-        seq_len = angles.numel // count
-        if angles.kind == "mul" and angles.dtype == torch.float32:
-            for first, second in angles.operands, angles.operands[::-1]:
-                positions = self.terms.source(first, Layout.of([seq_len, count], [1, 0]))
-                frequencies = self.terms.source(second, Layout.of([seq_len, count], [0, 1]))
-                if positions and positions.kind == "arange" and positions.dtype != torch.bfloat16 and frequencies:
-                    return frequencies, seq_len
-        raise Mismatch(angles, "positions from 0 times frequencies, in fp32", found="another angle")
 
     def loss(self, term: Term) -> Loss:
         logits, targets, width, reduction, ignore_index = self.expect(term, "cross_entropy", "cross-entropy").operands

@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from .canonical import Form
+from .canonical import CASTS, VIEWS, Form
 from .compat import example
-from .operations import storages_of
+from .operations import Call, storages_of
 from .patterns import Mismatch
 from .terms import Term
 
 # Methods that read only the type or the shape of their argument, and those that take the type or the shape itself.
 _TYPED_LIKE = {"type_as", "to"}
 _SHAPED_LIKE = {"view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
+
+_MATMULS = {"linear", "matmul", "mm", "addmm"}
+_RESHAPES = {"reshape", "flatten", "unflatten", "contiguous", "clone"}
+_FOR_ANY_STRIDES = {*VIEWS, *_RESHAPES, *CASTS, *_MATMULS, "scaled_dot_product_attention"}
 
 
 class Operand(NamedTuple):
@@ -24,6 +28,14 @@ class Operand(NamedTuple):
     node: fx.Node
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+class Output(NamedTuple):
+    """A node of the graph, and the shape of the stand-in's result that takes its place."""
+
+    node: fx.Node
+    shape: tuple[int, ...]
+    is_transposed: bool = False  # the node has the result's dimensions 1 and 2 the other way round
 
 
 class Editor:
@@ -97,18 +109,21 @@ class Editor:
 
     def replace(
         self,
-        outputs: Sequence[fx.Node],
+        outputs: Sequence[Output],
         matmuls: Sequence[Term],
         operands: dict[str, Any],
         make_call: Callable[[dict[str, Any]], fx.Node],
-        shapes: Sequence[tuple[int, ...]],
-    ) -> fx.Node:
-        """The call's results, which have these shapes, take the outputs' place. Nodes that other code uses stay."""
+    ) -> None:
+        """The call's results take the outputs' place. Nodes that other code uses stay."""
+        nodes = [output.node for output in outputs]
         inputs = {operand.node for operand in operands.values() if isinstance(operand, Operand)}
-        place = self._place(outputs, inputs)
+        place = self._place(nodes, inputs)
         for matmul in matmuls:
-            if matmul in self.replaced or self._is_used_elsewhere(matmul.origin.node, set(outputs), inputs):
+            if matmul in self.replaced or self._is_used_elsewhere(matmul.origin.node, set(nodes), inputs):
                 raise Mismatch(matmul, "one that it alone reads", found="a matmul whose result other code uses")
+        for output in outputs:
+            if output.is_transposed or not example(output.node).is_contiguous():
+                self._allow_other_strides(output.node)
         self.replaced.update(matmuls)
 
         with self._graph.inserting_before(place):
@@ -117,12 +132,38 @@ class Editor:
                 if isinstance(operand, Operand) and operand not in prepared:
                     prepared[operand] = self._converted(*operand)
             call = make_call({name: prepared.get(value, value) for name, value in operands.items()})
-            for index, (output, shape) in enumerate(zip(outputs, shapes, strict=True)):
-                result = self._graph.call_function(operator.getitem, (call, index))
-                result.meta["example_value"] = _converted_example(example(output), shape, example(output).dtype)
-                self._hand_over(output, self._converted(result, tuple(example(output).shape), example(output).dtype))
-        self.erase_unused(outputs)
-        return call
+            for index, output in enumerate(outputs):
+                self._hand_over(output.node, self._result(call, index, output))
+        self.erase_unused(nodes)
+
+    def _result(self, call: fx.Node, index: int, output: Output) -> fx.Node:
+        wanted = example(output.node)
+        tensor = _converted_example(wanted, output.shape, wanted.dtype)
+        result = self._graph.call_function(operator.getitem, (call, index))
+        if output.is_transposed:
+            result.meta["example_value"] = tensor
+            result = self._graph.call_method("transpose", (result, 1, 2))
+            tensor = tensor.transpose(1, 2)
+        result.meta["example_value"] = tensor
+        return self._converted(result, tuple(wanted.shape), wanted.dtype)
+
+    def _allow_other_strides(self, start: fx.Node) -> None:
+        """Strides pass from tensor to tensor as far as the next matmul, and nothing on the way may notice them."""
+        waiting = list(start.users)
+        seen: set[fx.Node] = set()
+        while waiting:
+            node = waiting.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            run = self._form.operations.runs.get(node)
+            is_changed = self._form.operations.changer_of(example(node))
+            if run is None or is_changed or not all(_ignores_strides(node, call) for call in run.calls):
+                raise Mismatch(self._form.term_of[start], "a contiguous one", found="a result of another layout")
+            if node.target == "view":
+                node.target = "reshape"
+            if not any(call.name.removeprefix("aten.") in _MATMULS for call in run.calls):
+                waiting.extend(node.users)
 
     def _place(self, outputs: Sequence[fx.Node], inputs: set[fx.Node]) -> fx.Node:
         """The node before which the call goes: the first output, unless an input comes later."""
@@ -132,8 +173,6 @@ class Editor:
             tensor = example(output)
             if any(example(node).device != tensor.device for node in inputs):
                 raise Mismatch(term, "tensors on one device", found="a tensor on another device")
-            if not tensor.is_contiguous():
-                raise Mismatch(term, "a contiguous one", found="a result of another layout")
             if any(user < place for user in output.users) or place in self._form.operations.other_grad_mode:
                 raise Mismatch(term, "all inputs before any result", found="an early use of a result")
         return place
@@ -178,6 +217,14 @@ class Editor:
                 waiting.extend(node.all_input_nodes)
                 self._erased.add(node)
                 self._graph.erase_node(node)
+
+
+def _ignores_strides(node: fx.Node, call: Call) -> bool:
+    """Whether the call gives the same numbers for any strides. A `view` does once it is written as a `reshape`."""
+    name = call.name.removeprefix("aten.")
+    if name == "view":
+        return node.target in ("view", "reshape") and call.result.dtype == call.arguments["self"].dtype
+    return name in _FOR_ANY_STRIDES or (call.name.startswith("aten.") and torch.Tag.pointwise in call.operator.tags)
 
 
 def _converted_example(fake: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from ..blocks.options import Options
 from . import compat, rewriting, segments
 from .canonical import Form
 from .operations import subgraphs_of
-from .rewriting import Pieces
+from .pieces import Pieces
 
 
 class Plan(NamedTuple):

@@ -17,8 +17,8 @@ from ..storage.arena import is_capturing
 from . import compat, operations
 from .compat import example
 from .graphs import Graphs
+from .pieces import location
 from .programs import Program
-from .rewriting import location
 
 EAGER_PASSES = 2  # the first makes the gradients and the second may add to them, and each compiles what it needs
 _CAPTURES = 3  # of one program, at most

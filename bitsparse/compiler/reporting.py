@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..blocks.fp8.steps import has_kernels
 from ..kernels.choice import is_hopper
-from .rewriting import HEAD_IN_CHUNKS, PART_OF_AN_MLP, Pieces
+from .pieces import BEHIND, HEAD_IN_CHUNKS, PART_OF_AN_MLP, PART_OF_QKV, Pieces
 from .runner import Runner
 
 _TITLES = {
@@ -15,10 +15,11 @@ _TITLES = {
     "MLP": "MLP",
     "head": "norm, head and loss",
 }
-# The wider stand-in behind a piece's kernel, with that piece and what the report says of it.
-_BEHIND = {
-    PART_OF_AN_MLP: ("MLP", "without the norm or the addition"),
-    HEAD_IN_CHUNKS: ("head", "as written, a chunk of tokens at a time"),
+# What the report says of the stand-ins behind a piece's kernel: in the piece's own line, and of each miss.
+_IN_TITLE = {PART_OF_QKV: "lean for the norm and the layers", HEAD_IN_CHUNKS: "in chunks"}
+_OUTCOMES = {
+    PART_OF_AN_MLP: "without the norm or the addition",
+    HEAD_IN_CHUNKS: "as written, a chunk of tokens at a time",
 }
 _CACHES = {"dense": "a dense cache", "bitsparse": "BitSparse", "checkpoint": "checkpointing"}
 
@@ -35,7 +36,7 @@ def by_piece(runner: Runner) -> dict[str, PieceReport]:
     counts = pieces.counts + Counter({"MLP": pieces.counts[PART_OF_AN_MLP]})
     missed: dict[str, list[str]] = {piece: [] for piece in _TITLES}
     for piece, reason in pieces.misses:
-        missed[_BEHIND[piece][0] if piece in _BEHIND else piece].append(reason)
+        missed[BEHIND.get(piece, piece)].append(reason)
     return {piece: PieceReport(counts[piece], tuple(missed[piece])) for piece in _TITLES}
 
 
@@ -49,13 +50,13 @@ def describe(runner: Runner) -> list[str]:
         if piece == "MLP":
             stand_in = f"lean, with {_CACHES[choices.ffn_cache]}" if choices.lean else _CACHES[choices.ffn_cache]
         runs = f"{row.count} × {stand_in}" if row.count else as_written
-        if piece == "head" and pieces.counts[HEAD_IN_CHUNKS]:
-            runs += f"; {pieces.counts[HEAD_IN_CHUNKS]} × in chunks"
+        for wider, words in _IN_TITLE.items():
+            if BEHIND[wider] == piece and pieces.counts[wider]:
+                runs += f"; {pieces.counts[wider]} × {words}"
         lines.append(f"  {_TITLES[piece] + ':':26}{runs}")
-        misses = Counter(miss for miss in pieces.misses if miss.piece.endswith(piece))
+        misses = Counter(miss for miss in pieces.misses if BEHIND.get(miss.piece, miss.piece) == piece)
         for miss, count in misses.items():
-            outcome = _BEHIND[miss.piece][1] if miss.piece in _BEHIND else "as written"
-            lines.append(f"    {count} × {outcome}: {miss.reason}")
+            lines.append(f"    {count} × {_OUTCOMES.get(miss.piece, 'as written')}: {miss.reason}")
     lines.append(f"  {'attention, and all else:':26}{as_written}")
     if runner.why_not_whole:
         lines.append(f"the model is not traced as one graph: {runner.why_not_whole}")

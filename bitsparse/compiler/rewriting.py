@@ -2,13 +2,9 @@
 
 import functools
 import itertools
-import operator
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,45 +13,30 @@ from torch import Tensor, fx
 from ..blocks import attention, chunked, embedding, head, mlp
 from ..blocks.options import Options
 from ..reference.lean import IGNORED
-from . import segments, tokenwise
+from . import rotary, segments, tokenwise
 from .canonical import Form
 from .compat import example
-from .patterns import MAX_WIDTH, MLP, Linear, Mismatch, Norm, Recogniser, Rotated
-from .placing import Editor, Operand
+from .linking import link_residual_stream
+from .patterns import MAX_WIDTH, MLP, Linear, Mismatch, Norm, Recogniser
+from .pieces import HEAD_IN_CHUNKS, PART_OF_AN_MLP, PART_OF_QKV, Miss, Pieces, location
+from .placing import Editor, Operand, Output
 from .terms import Term
 
 # Makes the call for an MLP alone, from `mlp.packed`'s arguments by name.
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
 
-PART_OF_AN_MLP = "part of an MLP"  # one without its norm or its addition
-HEAD_IN_CHUNKS = "chunked head"  # the user's own code, on a chunk of tokens at a time
 
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
-
-
-class Miss(NamedTuple):
-    """A place where a piece, or a part of it, runs as written."""
-
-    piece: str
-    reason: str  # with the user's file and line
+class _Layer(NamedTuple):
+    linear: Linear
+    result: fx.Node
 
 
-@dataclass
-class Pieces:
-    """What became of a graph, or of all the graphs of a pass."""
+class _Heads(NamedTuple):
+    """q, k or v."""
 
-    counts: Counter[str] = field(default_factory=Counter)
-    misses: list[Miss] = field(default_factory=list)
-    hidden_values: int = 0  # in the MLPs that keep their activation in the cache
-    hidden_bytes: int = 0
-    device: torch.device | None = None  # of those MLPs
-
-    def add(self, other: "Pieces") -> None:
-        self.counts.update(other.counts)
-        self.misses += other.misses
-        self.hidden_values += other.hidden_values
-        self.hidden_bytes += other.hidden_bytes
-        self.device = self.device or other.device
+    linear: Linear
+    result: fx.Node
+    heads_first: bool = False
 
 
 def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool) -> Pieces:
@@ -67,9 +48,10 @@ def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool) -> P
         rewriter.at_each_result("MLP", rewriter.added_mlp)
         rewriter.at_each_result("MLP", rewriter.mlp)
         rewriter.all_qkv()
+        rewriter.all_normed_layers()
         rewriter.at_each_result("projection", rewriter.projection)
         rewriter.at_each_result("embedding", rewriter.embedding)
-        _link_residual_stream(graph)
+        link_residual_stream(graph)
     return rewriter.finish(["embedding", "qkv", "MLP", "head"])
 
 
@@ -79,14 +61,6 @@ def cache_mlps(graph: fx.Graph, form: Form, options: fx.Node, cache_mlp: CacheML
     if not form.operations.unknown_switch:
         rewriter.at_each_result("MLP", lambda term, node: rewriter.mlp_alone(term, node, cache_mlp))
     return rewriter.finish(["MLP"])
-
-
-def location(node: fx.Node) -> str:
-    """The innermost line of the user's code that made this node."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    libraries = Path(torch.__file__).parent, Path(__file__).parent
-    own = [(file, line) for file, line in frames if not any(map(Path(file).is_relative_to, libraries))]
-    return ":".join(own[-1]) if own else "the model's inputs"
 
 
 def _looks_like(term: Term, layer_sizes: set[tuple[int, ...]]) -> str | None:
@@ -138,7 +112,7 @@ class _Rewriter:
         operands |= {"targets": self._editor.indices(loss.targets), "softcap": loss.softcap, "dtype": term.dtype}
         operands |= {"is_mean": loss.is_mean, "ignore_index": loss.ignore_index}
         self._require_type(reader, loss.layer.product.dtype)
-        self._replace("head", _loss, [node], [loss.layer], operands, ())
+        self._replace("head", _loss, [Output(node, ())], [loss.layer], operands)
         self._done.add(term)
 
     def head_in_chunks(self, inductor: bool, term: Term, node: fx.Node) -> None:
@@ -165,8 +139,9 @@ class _Rewriter:
         operands = {"x": x, "weight": None, "bias": None} | self._layer(layer, "weight", "bias")
         operands |= {f"operand_{at}": operand for at, operand in enumerate(found.operands)}
         shapes = [() if result.is_sum else (tokens, 1) for result in found.results]
+        outputs = [Output(*pair) for pair in zip(found.outputs, shapes, strict=True)]
         terms = {self._form.term_of[each] for each in found.followed}
-        self._editor.replace(found.outputs, [layer.product], operands, make_call, shapes)
+        self._editor.replace(outputs, [layer.product], operands, make_call)
         self._editor.erase_unused(found.followed)
         self._in_chunks |= terms
         self._pieces.counts[HEAD_IN_CHUNKS] += 1
@@ -199,7 +174,8 @@ class _Rewriter:
             lacks = Mismatch(following, "the addition to a residual stream of the same type")
         name = "MLP" if lacks is None else PART_OF_AN_MLP
         operands |= self._mlp_operands(found)
-        self._replace(name, mlp.mlp, [node], [found.up, found.down], operands, (*leading, found.down.fan_out))
+        output = Output(node, (*leading, found.down.fan_out))
+        self._replace(name, mlp.mlp, [output], [found.up, found.down], operands)
         self._note_mlp(found)
         if lacks:
             self._miss(name, lacks)
@@ -213,60 +189,104 @@ class _Rewriter:
         for name, operand in operands.items():
             if isinstance(operand, Operand):  # They are cast outside the cache, so that backward does not cast again.
                 operands[name] = operand._replace(dtype=term.dtype)
-        shape = (*x.shape[:-1], found.down.fan_out)
-        self._editor.replace([node], [found.up.product, found.down.product], operands, cache_mlp, [shape])
+        output = Output(node, (*x.shape[:-1], found.down.fan_out))
+        self._editor.replace([output], [found.up.product, found.down.product], operands, cache_mlp)
         self._pieces.counts["MLP"] += 1
         self._note_mlp(found)
 
     def all_qkv(self) -> None:
-        """q and k are any two rotated layers of one input, and v is any third layer of their size."""
-        rotated: defaultdict[Term, list[tuple[Rotated, fx.Node]]] = defaultdict(list)
-        plain: defaultdict[Term, dict[Term, tuple[Linear, fx.Node]]] = defaultdict(dict)
+        """q and k are any two rotated layers of one input, or the first two thirds of one layer."""
+        by_input: defaultdict[Term, list[tuple[rotary.Rotated, fx.Node]]] = defaultdict(list)
         for term, node in self._editor.results():
-            with suppress(Mismatch):
-                reader = self._reader()
-                layer = reader.linear(term)
-                self._require_type(reader, term.dtype, layer.product)
-                plain[layer.x].setdefault(layer.product, (layer, node))
             try:
                 reader = self._reader()
-                found = reader.rotated(term)
+                found = rotary.rotated(reader, term)
                 self._require_type(reader, term.dtype, found.layer.product)
-                rotated[found.layer.x].insert(0, (found, node))
+                by_input[found.layer.x].insert(0, (found, node))
                 self._reasons["qkv", term] = Mismatch(term, "q, k and v of one input and size", "another arrangement")
             except Mismatch as mismatch:
                 self._reasons["qkv", term] = mismatch
-        for x, candidates in rotated.items():
+        layers = self._layers_by_input()
+        for x, candidates in by_input.items():
+            candidates.sort(key=lambda candidate: candidate[0].part)
             for (q, q_node), (k, k_node) in itertools.combinations(candidates, 2):
-                for v, v_node in reversed(plain[x].values()):
-                    layers = [q.layer, k.layer, v]
-                    unclaimed = {layer for layer in layers if layer.product not in self._editor.replaced}
-                    if len(unclaimed) == 3 and q[1:] == k[1:] and len({layer.fan_out for layer in layers}) == 1:
-                        term = self._form.term_of[q_node]
-                        try:
-                            self._qkv(q, layers, [q_node, k_node, v_node])
-                            self._done.update(self._form.term_of[node] for node in (q_node, k_node))
-                        except Mismatch as mismatch:
-                            self._reasons["qkv", term] = mismatch
+                terms = self._form.term_of[q_node], self._form.term_of[k_node]
+                if v := self._v_beside(q, k, layers[x]):
+                    heads = [_Heads(q.layer, q_node, q.heads_first), _Heads(k.layer, k_node, k.heads_first), v]
+                    try:
+                        self._qkv(q.rotation, heads)
+                        self._done.update(terms)
+                    except Mismatch as mismatch:
+                        self._reasons["qkv", terms[0]] = mismatch
 
-    def _qkv(self, q: Rotated, layers: list[Linear], nodes: list[fx.Node]) -> None:
+    def _layers_by_input(self) -> defaultdict[Term, list[_Layer]]:
+        """The linear layers that no stand-in has taken, in the graph's order."""
+        layers: dict[Term, _Layer] = {}
+        for term, node in self._editor.results():  # From the end, so a layer is met with its bias first.
+            with suppress(Mismatch):
+                reader = self._reader()
+                linear = reader.linear(term)
+                self._require_type(reader, term.dtype, linear.product)
+                layers.setdefault(linear.product, _Layer(linear, node))
+        by_input: defaultdict[Term, list[_Layer]] = defaultdict(list)
+        for product, layer in reversed(layers.items()):
+            if product not in self._editor.replaced:
+                by_input[layer.linear.x].append(layer)
+        return by_input
+
+    def _v_beside(self, q: rotary.Rotated, k: rotary.Rotated, layers: list[_Layer]) -> _Heads | None:
+        """The last third of a merged layer, or else any third layer of the same size."""
+        taken = self._editor.replaced
+        if q.rotation != k.rotation or q.layer.product in taken or k.layer.product in taken:
+            return None
+        if q.is_merged and q.layer == k.layer and (q.part, k.part) == (0, 1):
+            last_third = rotary.Heads.in_layer(q.layer_result, q.layer, q.rotation.shape, part=2)
+            for heads_first in (False, True):
+                if node := self._editor.result(last_third.read(self._form.terms, q.rotation.shape, heads_first)):
+                    return _Heads(q.layer, node, heads_first)
+        if q.is_merged or k.is_merged or q.layer == k.layer:
+            return None
+        free = [layer for layer in layers if layer.linear.product not in taken]
+        others = [layer for layer in free if layer.linear not in (q.layer, k.layer)]
+        return next((_Heads(*layer) for layer in others if layer.linear.fan_out == q.layer.fan_out), None)
+
+    def _qkv(self, rotation: rotary.Rotation, heads: list[_Heads]) -> None:
+        nodes = [each.result for each in heads]
         for node in nodes:  # The call's results share one buffer.
             self._editor.require_inside(node)
-        reader = self._reader()
-        dtype = q.layer.product.dtype
-        leading = q.layer.x.numel // (q.seq_len * q.layer.fan_in), q.seq_len
-        operands = self._normed_input(reader, q.layer, dtype, leading)
-        self._require_type(reader, dtype)
-        angular_freq = self._editor.parameter(q.angular_freq, q.angular_freq.numel)._replace(dtype=torch.float32)
-        if example(angular_freq.node).requires_grad:
+        layers = list(dict.fromkeys(each.linear for each in heads))
+        operands = self._normed_layers(layers, leading=rotation.shape[:2])
+        frequencies = self._editor.parameter(rotation.angular_freq, rotation.angular_freq.numel)
+        if example(frequencies.node).requires_grad:
             raise Mismatch(self._form.term_of[nodes[0]], "a fixed one", found="a rotary with trained frequencies")
-        operands |= {"angular_freq": angular_freq, "head_eps": q.head_eps}
-        for name, layer in zip("qkv", layers, strict=True):
-            operands |= self._layer(layer, f"w_{name}", f"b_{name}")
-        head_size = 2 * q.angular_freq.numel
-        self._replace(
-            "qkv", attention.qkv, nodes, layers, operands, (*leading, q.layer.fan_out // head_size, head_size)
-        )
+        operands |= {"angular_freq": frequencies._replace(dtype=torch.float32), "head_eps": rotation.head_eps}
+        outputs = [Output(each.result, tuple(rotation.shape), each.heads_first) for each in heads]
+        self._replace("qkv", attention.qkv, outputs, layers, operands)
+
+    def all_normed_layers(self) -> None:
+        """Whatever has three parts is taken for q, k and v: three layers of one norm, or fewer that are sliced."""
+        views = [term for term in self._form.holders if term.kind == "view"]
+        slices = Counter(view.operands[0] for view in views if view.numel < view.operands[0].numel)
+        for found in self._layers_by_input().values():
+            if sum(max(1, slices[self._form.term_of[layer.result]]) for layer in found) < 3:
+                continue
+            with suppress(Mismatch):
+                layers = [layer.linear for layer in found]
+                operands = self._normed_layers(layers)
+                leading = operands["x"].shape[:-1]
+                outputs = [Output(layer.result, (*leading, layer.linear.fan_out)) for layer in found]
+                self._replace(PART_OF_QKV, attention.normed_layers, outputs, layers, operands)
+
+    def _normed_layers(self, layers: list[Linear], leading: Sequence[int] | None = None) -> dict[str, Any]:
+        reader = self._reader()
+        dtype = layers[0].product.dtype
+        operands = self._normed_input(reader, layers[0], dtype, leading) | {"count": len(layers)}
+        self._require_type(reader, dtype, *(layer.product for layer in layers))
+        for at, layer in enumerate(layers):
+            if layer.fan_in != layers[0].fan_in:
+                raise Mismatch(layer.product, "layers of one input", found="a reshape")
+            operands |= self._layer(layer, f"weight_{at}", f"bias_{at}")
+        return operands
 
     def projection(self, term: Term, node: fx.Node) -> None:
         reader = self._reader()
@@ -282,7 +302,7 @@ class _Rewriter:
         residual = self._stream(stream, term.dtype, layer, None)
         y = self._editor.activation(layer.x, term.dtype, layer.fan_in, residual.shape[:-1])
         operands = {"y": y, "stream": residual} | self._layer(layer, "weight", "bias")
-        self._replace("projection", attention.project, [node], [layer], operands, residual.shape)
+        self._replace("projection", attention.project, [Output(node, residual.shape)], [layer], operands)
 
     def embedding(self, term: Term, node: fx.Node) -> None:
         reader = self._reader()
@@ -292,7 +312,7 @@ class _Rewriter:
         tokens = self._editor.indices(found.tokens)
         table = self._editor.parameter(found.table, found.table.numel // width, width)
         operands = {"tokens": tokens, "table": table} | self._norm(found.norm)
-        self._replace("embedding", embedding.embed, [node], [], operands, (*tokens.shape, width))
+        self._replace("embedding", embedding.embed, [Output(node, (*tokens.shape, width))], [], operands)
         self._done.add(found.norm.x)
 
     def finish(self, wanted: list[str]) -> Pieces:
@@ -369,38 +389,13 @@ class _Rewriter:
         self,
         piece: str,
         function: Callable[..., Any],
-        outputs: list[fx.Node],
+        outputs: list[Output],
         layers: list[Linear],
         operands: dict[str, Any],
-        shape: tuple[int, ...],
     ) -> None:
         def make_call(arguments: dict[str, Any]) -> fx.Node:
             return self._graph.call_function(function, (self._options,), arguments)
 
         matmuls = [layer.product for layer in layers]
-        self._editor.replace(outputs, matmuls, operands, make_call, [shape] * len(outputs))
+        self._editor.replace(outputs, matmuls, operands, make_call)
         self._pieces.counts[piece] += 1
-
-
-def _link_residual_stream(graph: fx.Graph) -> None:
-    """Lets neighbouring stand-ins save each other a pass over the residual stream.
-
-    One that adds to the stream hands its sums of squares to the next norm. The stream also passes through qkv, so that
-    its gradient from later layers is added inside qkv's last matmul.
-    """
-
-    def result(call: fx.Node, index: int) -> fx.Node:
-        with graph.inserting_after(call):
-            return graph.call_function(operator.getitem, (call, index))
-
-    normed = [node for node in graph.nodes if node.target in (attention.qkv, mlp.mlp) and "eps" in node.kwargs]
-    for call in normed:
-        x: Any = call.kwargs["x"]
-        source = x.args[0] if x.target is operator.getitem else None
-        if source is not None and source.target in (attention.project, mlp.mlp) and "stream" in source.kwargs:
-            call.update_kwarg("squares", result(source, 1))
-        if call.target is attention.qkv and example(x).requires_grad:
-            passed = result(call, 3)
-            passed.meta = dict(x.meta)
-            for user in [user for user in x.users if user > passed and user.op != "output"]:
-                user.replace_input_with(x, passed)

@@ -15,9 +15,9 @@ from ..storage.arena import Arena
 from ..storage.format import MAX_BYTES, UNIT_BYTES
 from . import compat
 from .operations import tensors_of
+from .pieces import BEHIND, Pieces
 from .programs import Plan
 from .replay import Replay
-from .rewriting import Pieces
 from .tracing import Function, Trace, Tracing
 
 FFNCache = Literal["bitsparse", "dense", "checkpoint"]
@@ -151,7 +151,9 @@ class Runner:
         self.why_not_whole = why_not_whole
 
     def _announce_change(self, most: Counter[str], before: Pieces, now: Pieces, why_not_whole: str) -> None:
-        if lost := before.counts - now.counts:
+        gained = now.counts - before.counts
+        superseded = Counter({wider: gained[piece] for wider, piece in BEHIND.items()})
+        if lost := before.counts - now.counts - superseded:
             reasons = [miss.reason for miss in now.misses if miss not in before.misses]
             cause = why_not_whole or next(iter(reasons), "the model no longer runs them")
             self._say(f"these pieces have lost their kernels: {_listed(lost)}; {cause}")

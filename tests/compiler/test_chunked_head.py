@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import bitsparse
 from bitsparse.blocks import chunked
 from bitsparse.compiler.models import runner_of
-from bitsparse.compiler.rewriting import HEAD_IN_CHUNKS
+from bitsparse.compiler.pieces import HEAD_IN_CHUNKS
 
 ROWS, POSITIONS, WIDTH = 4, 6, 8
 CLASSES = TOKENS = ROWS * POSITIONS  # equal, so that a mix-up of the two would raise no error

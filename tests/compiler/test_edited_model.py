@@ -23,23 +23,12 @@ FIRST, SECOND = "x = x + self.attn(self.norm1(x))", "return x + self.mlp(self.no
 ACTIVATION = "self.fc(x).relu().square()"
 ROTARY = "self.rotary = Rotary()"
 WINDOW = "attn_mask=torch.ones(q.size(2), q.size(2), dtype=torch.bool, device=q.device).tril().triu(-7)"
-CAP = "SOFTCAP * z * torch.rsqrt(z.square() + SOFTCAP**2)"
-LOSS = 'return F.cross_entropy(self.logits(x).flatten(0, 1), targets.flatten(), reduction="sum")'
-Z_LOSS = (
-    "logits = self.logits(x).flatten(0, 1)\n"
-    "        penalty = 1e-2 * logits.logsumexp(-1).square().sum()\n"
-    '        return F.cross_entropy(logits, targets.flatten(), reduction="sum") + penalty'
-)
-FREQUENCIES = "F.pad(turning, (0, HEAD_DIM // 4)), persistent=False)"
-TABLES = (
-    f"{FREQUENCIES}\n"
-    "        angle = torch.arange(256)[:, None, None] * self.angular_freq\n"
-    '        self.register_buffer("cos", angle.cos())\n'
-    '        self.register_buffer("sin", angle.sin())'
-)
 NO_MLP = {"MLP": 0, "projection": 2}  # its last layer is a projection and an addition
 IN_CHUNKS = {"head": 0, "chunked head": 1}
+BARE_QKV = {"qkv": 0, "part of qkv": 1}
 BARE_MLP = {"MLP": 0, "part of an MLP": 1}
+OF_BENCHMARKS = dict.fromkeys(["tanh_cap", "sigmoid_cap", "z_loss", "label_smoothing"], IN_CHUNKS)
+OF_BENCHMARKS |= dict.fromkeys(["rotary_tables", "narrow_k_and_v"], BARE_QKV)
 
 # Each edit, and the counts that it changes in a model of one block. No other test holds those that a kernel may learn.
 EDITS = {
@@ -48,11 +37,7 @@ EDITS = {
         {},
     ),
     "sliding window": ({"is_causal=True": WINDOW}, {}),
-    "tanh cap": ({CAP: "SOFTCAP * (z / SOFTCAP).tanh()"}, IN_CHUNKS),
-    "sigmoid cap": ({CAP: "2 * SOFTCAP * (z / 7.5).sigmoid()"}, IN_CHUNKS),
-    "z-loss": ({LOSS: Z_LOSS}, IN_CHUNKS),
     "half a cap": ({"SOFTCAP**2)": "SOFTCAP**2 + 1)"}, IN_CHUNKS),
-    "label smoothing": ({'reduction="sum"': 'reduction="sum", label_smoothing=0.1'}, IN_CHUNKS),
     "gelu": ({ACTIVATION: "F.gelu(self.fc(x))"}, NO_MLP),
     "cube": ({ACTIVATION: "self.fc(x).relu() ** 3"}, NO_MLP),
     "other spellings": ({ACTIVATION: "F.relu(self.fc(x)) ** 2", FIRST: "x = self.attn(self.norm1(x)) + x"}, {}),
@@ -72,22 +57,7 @@ EDITS = {
         {", self.bias.type_as(x))": ")", "(rms_norm(x) * self.gains.type_as(x))": "rms_norm(x)"},
         {},
     ),
-    "another rotary": ({"b * cos - a * sin": "b * cos + a * sin"}, {"qkv": 0}),
-    "rotary from tables": (
-        {FREQUENCIES: TABLES, "angle.cos(), angle.sin()": "self.cos[: x.size(1)], self.sin[: x.size(1)]"},
-        {"qkv": 0},
-    ),
-    "rotary before the norm": (
-        {f"self.rotary(rms_norm({name}).type_as(x))": f"rms_norm(self.rotary({name})).type_as(x)" for name in "qk"},
-        {"qkv": 0},
-    ),
-    "narrower k and v": (
-        {
-            "Linear(width, width), Linear(width, width)\n": "Linear(width, HEAD_DIM), Linear(width, HEAD_DIM)\n",
-            "is_causal=True": "is_causal=True, enable_gqa=True",
-        },
-        {"qkv": 0},
-    ),
+    "another rotary": ({"b * cos - a * sin": "b * cos + a * sin"}, BARE_QKV),
     "another norm": (
         {"self.gains.type_as(x)": "(1 + self.gains).type_as(x)"},
         {},
@@ -96,7 +66,7 @@ EDITS = {
         {"rms_norm(x) * self.gains": "rms_norm(x - x.mean(-1, keepdim=True)) + self.gains"},
         {"embedding": 0, "qkv": 0} | IN_CHUNKS | BARE_MLP,
     ),
-    **{name: (changes, {}) for name, changes in edits.EDITS.items()},
+    **{name: (changes, OF_BENCHMARKS.get(name, {})) for name, changes in edits.EDITS.items()},
     "dropout": ({SECOND: "return x + F.dropout(self.mlp(self.norm2(x)), 0.3, self.training)"}, BARE_MLP),
     "parallel branches": ({FIRST: "n = self.norm1(x)", SECOND: "return x + self.attn(n) + self.mlp(n)"}, {}),
     "a norm changed in place": ({SECOND: "return x + self.mlp(self.norm2(x).mul_(2))"}, NO_MLP),

@@ -61,6 +61,7 @@ ALIKE = {
     "reshapes": lambda x: (x.view(16, 8), x.flatten().unflatten(0, (4, -1)).contiguous()),
     "a transposition and back": lambda x: (x, x.transpose(0, 2).permute(2, 1, 0)),
     "chunks and slices": lambda x: (x.chunk(2, -1)[1], x[..., 4:]),
+    "slices around a reshape": lambda x: (x[..., 4:].unflatten(-1, (2, 2))[..., 1, :], x[..., 6:]),
     "squares": lambda x: (x * x, x.square()),
     "roots": lambda x: (x.rsqrt(), x.sqrt().reciprocal()),
     "a difference": lambda x, y: (x - y, x + -y),

@@ -8,8 +8,8 @@ from torch import nn
 
 from bitsparse.blocks.options import Options
 from bitsparse.compiler import flat, graphs, replay
+from bitsparse.compiler.pieces import Pieces
 from bitsparse.compiler.programs import Program
-from bitsparse.compiler.rewriting import Pieces
 
 
 class FakeGraphs:
