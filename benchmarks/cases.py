@@ -103,7 +103,10 @@ class _Passes:
 
     def measure(self, source: str) -> list[plot.Row]:
         settings, device, rows = self.settings, self.batch.device, {}
-        self.models["original"].load_state_dict(checkpoints.read_weights(source)[0], strict=False)
+        own = self.models["original"].state_dict()
+        trained = checkpoints.read_weights(source)[0]
+        fitting = {name: trained[name][: len(own[name])] for name in own.keys() & trained}  # an edit may narrow a layer
+        self.models["original"].load_state_dict(fitting, strict=False)
         compiling.make_room_to_tune(device)
         for arm, model in self.models.items():
             gpt.set_arena(model, settings.arena_density * settings.hidden_bytes(model, self.batch[0].numel()))

@@ -173,7 +173,7 @@ class Arms:
         self.compare("ms", baseline, "ratio")
 
     def compare(
-        self, key: str, baseline: str, name: str, relation: Callable[[float, float], float] = lambda a, b: a / b
+        self, key: str, baseline: str, name: str, relation: Callable[[Any, Any], float] = lambda a, b: a / b
     ) -> None:
         """Adds `name` to the rows that have `key`, if the baseline has it too."""
         measured = {arm: row[key] for arm, row in self._rows.items() if key in row}

@@ -1,4 +1,7 @@
-"""Modded-NanoGPT's script, read from the user's clone. Its text and its logs stay in a temporary folder."""
+"""Another project's script, above all Modded-NanoGPT's, read from the user's clone.
+
+Its text and its logs stay in a temporary folder.
+"""
 
 import ast
 import hashlib
@@ -8,8 +11,8 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Mapping
-from contextlib import chdir, redirect_stdout
+from collections.abc import Collection, Mapping
+from contextlib import chdir, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -50,12 +53,25 @@ class Script:
             raise Refusal(f"{self.path} {does} on {count} lines, not on one; check out commit 452cc392 in the clone")
         return replace(self, text=text)
 
-    def definitions(self) -> ModuleType:
-        """Its imports, functions and classes, without running the rest."""
+    def constants(self) -> dict[str, Any]:
+        """The names to which its top level assigns a literal."""
+        found = {}
+        for statement in ast.parse(self.text).body:
+            if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+                with suppress(ValueError):
+                    found[target.id] = ast.literal_eval(statement.value)
+        return found
+
+    def definitions(self, without: Collection[str] = ()) -> ModuleType:
+        """Its constants, functions and classes, and its imports but for those from these modules. Nothing else runs."""
         kinds = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef
-        statements: list[ast.stmt] = [each for each in ast.parse(self.text).body if isinstance(each, kinds)]
+        statements: list[ast.stmt] = [
+            each
+            for each in ast.parse(self.text).body
+            if isinstance(each, kinds) and not (isinstance(each, ast.ImportFrom) and each.module in without)
+        ]
         module = sys.modules[self.path.stem] = ModuleType(self.path.stem)
-        module.__file__ = str(self.path)
+        vars(module).update(self.constants(), __file__=str(self.path))
         exec(compile(ast.Module(statements, []), self.path, "exec"), vars(module))
         return module
 
@@ -72,10 +88,23 @@ class Script:
 
 
 def read(clone: str) -> Script:
-    path = (user_path(clone) / SCRIPT).absolute()
+    return read_file(clone, SCRIPT, "clone", "KellerJordan/modded-nanogpt")
+
+
+def read_file(clone: str, file: Path, flag: str, repository: str) -> Script:
+    path = (user_path(clone) / file).absolute()
     if not clone or not path.is_file():
-        raise Refusal(f"clone '{clone}' holds no {SCRIPT}; pass --clone with a clone of KellerJordan/modded-nanogpt")
+        raise Refusal(f"{flag} '{clone}' holds no {file}; pass --{flag} with a clone of {repository}")
     return Script(path, path.read_text(encoding="utf-8"), hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+class _Printed(io.StringIO):
+    """It keeps all that is printed, and shows the validations as they come."""
+
+    def write(self, text: str) -> int:
+        if "val_loss" in text:
+            print(f"{Path.cwd().name}: {text}", file=sys.stderr, flush=True)
+        return super().write(text)
 
 
 def run(installed: Path) -> tuple[str, dict[str, Any]]:
@@ -86,7 +115,7 @@ def run(installed: Path) -> tuple[str, dict[str, Any]]:
         mock.patch.dict(os.environ, LOCAL_RANK="0"),
         mock.patch.object(sys, "argv", [str(installed)]),
         mock.patch.object(dist, "init_process_group", join_alone),
-        redirect_stdout(io.StringIO()) as printed,
+        redirect_stdout(_Printed()) as printed,
     ):
         variables = runpy.run_path(str(installed), run_name="__main__")
     return printed.getvalue(), variables

@@ -17,7 +17,7 @@ from . import compat, models
 from .operations import tensors_of
 from .replay import EAGER_PASSES
 
-_OUTPUT = "(the output)"
+OUTPUT = "(the output)"
 _SMALL = "(small parameters)"
 _SMALL_NUMEL = 64  # The rounding error of fewer values is too much a matter of chance, so these are judged together.
 _FP32_LIMIT = 1e-5
@@ -81,7 +81,7 @@ def judge(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ve
     def results_of(candidate: nn.Module, inputs: Any = (args, kwargs)) -> dict[str, Tensor]:
         candidate.load_state_dict(start)
         torch.clear_autocast_cache()  # The caller's autocast would hand one run the casts of another.
-        return _results(candidate, *inputs)
+        return results_of_pass(candidate, *inputs)
 
     devices = [runner.device] if runner.device.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.enable_grad():
@@ -95,9 +95,8 @@ def judge(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ve
             found = results_of(compiled)
         del compiled
         wide_inputs = compat.map_only(Tensor, _widened, (args, kwargs))
-        for parameter in plain.parameters():
-            parameter.data = _widened(parameter.data)
-        with _InFP32():
+        widen(plain)
+        with InFP32():
             try:  # Buffers keep their type if they can, since a model may insist on that of a table.
                 exact = results_of(plain, wide_inputs)
             except RuntimeError:
@@ -118,7 +117,7 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def _results(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     """The output and each gradient, in fp32 on the CPU. Backward starts at the losses, or else at every output."""
     args, kwargs = compat.map_only(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
     outputs = [output for output in tensors_of(model(*args, **kwargs)) if output.requires_grad]
@@ -128,7 +127,7 @@ def _results(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     generator = torch.Generator().manual_seed(0)
     signs = [2 * torch.randint(2, end.shape, generator=generator).to(end) - 1 for end in ends]
     torch.autograd.backward(ends, signs)
-    results = {_OUTPUT: torch.cat([_flat(end) for end in ends])}
+    results = {OUTPUT: torch.cat([_flat(end) for end in ends])}
     small = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -148,7 +147,7 @@ def _flat(tensor: Tensor) -> Tensor:
 def _errors(
     found: dict[str, Tensor], expected: dict[str, Tensor], exact: dict[str, Tensor], least_limit: float
 ) -> dict[str, Error]:
-    typical = statistics.median(_size(grad) for name, grad in exact.items() if name != _OUTPUT)
+    typical = statistics.median(_size(grad) for name, grad in exact.items() if name != OUTPUT)
     errors = {}
     for name, truth in exact.items():
         size = max(_size(truth), _NEGLIGIBLE * typical, torch.finfo(torch.float32).tiny)
@@ -156,7 +155,7 @@ def _errors(
         errors[name] = Error(_size(found[name] - truth) / size, plain, max(least_limit, _ROUNDING_MARGIN * plain))
     # A loss is one value, whose plain error may be next to nothing by chance.
     usual_limit = statistics.median(error.limit for error in errors.values())
-    errors[_OUTPUT] = errors[_OUTPUT]._replace(limit=max(errors[_OUTPUT].limit, usual_limit))
+    errors[OUTPUT] = errors[OUTPUT]._replace(limit=max(errors[OUTPUT].limit, usual_limit))
     return errors
 
 
@@ -172,7 +171,13 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_narrow(tensor.dtype) else tensor
 
 
-class _InFP32(compat.TorchDispatchMode):
+def widen(model: nn.Module) -> None:
+    """Casts its 16-bit parameters to fp32, and leaves its buffers alone."""
+    for parameter in model.parameters():
+        parameter.data = _widened(parameter.data)
+
+
+class InFP32(compat.TorchDispatchMode):
     """Whatever is asked for in a 16-bit type, by a cast or by autocast, is made in fp32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
