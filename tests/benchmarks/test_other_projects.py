@@ -44,7 +44,8 @@ def flags(tmp_path):
 def test_each_arm_trains_and_all_are_measured_on_the_same_weights(flags, tmp_path):
     earlier = {"arm": "torch", "case": "speedrun", "ms": 1.0, "peak_mib": 2.0}
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "results.json").write_text(json.dumps({"experiment": "compile", "files": [], "rows": [earlier]}))
+    record = {"experiment": "compile", "files": [], "rows": [earlier]}
+    (tmp_path / "out" / "results.json").write_text(json.dumps(record))
     choice = {"cases": ["autoresearch"], "arms": ["torch", "bitsparse"], "repeats": 1}
     results = measure(compile_experiment, tmp_path / "out", **flags, **choice)
     assert by_arm(results, case="speedrun")["torch"].items() >= earlier.items()
