@@ -61,7 +61,7 @@ def opened(folder, after=0):
 
 def test_an_ascii_locale_trains_and_samples_and_names_a_path_that_it_cannot_spell(tmp_path):
     environment = toy.environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    settings = toy.tiny_run(tmp_path, steps=1, vocab_size=256, **toy.UNTRACED)
+    settings = toy.tiny_run(tmp_path, steps=1, vocab_size=256)
     assert "1 \\xd7 BitSparse" in toy.train(settings, env=environment).stdout
 
     command = [sys.executable, toy.ROOT / "sample.py", settings["out_dir"], "--top_k", "0", "--tokens", "30"]
