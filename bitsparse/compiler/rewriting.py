@@ -20,7 +20,7 @@ from .linking import link_residual_stream
 from .patterns import MAX_WIDTH, MLP, Linear, Mismatch, Norm, Recogniser
 from .pieces import HEAD_IN_CHUNKS, PART_OF_AN_MLP, PART_OF_QKV, Miss, Pieces, location
 from .placing import Editor, Operand, Output
-from .terms import Term
+from .terms import Term, unrounded
 
 # Makes the call for an MLP alone, from `mlp.packed`'s arguments by name.
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
@@ -94,6 +94,7 @@ class _Rewriter:
         self._pieces = Pieces()
         self._done: set[Term] = set()  # those that `_looks_like` goes by, in the pieces that were replaced
         self._in_chunks: set[Term] = set()
+        self._needed_whole: dict[fx.Node, Mismatch] = {}  # why each layer's result cannot be made in chunks
         self._reasons: dict[tuple[str, Term], Mismatch] = {}  # why each term is not the result of each piece
 
     def at_each_result(self, piece: str, replace: Callable[[Term, fx.Node], None]) -> None:
@@ -123,7 +124,11 @@ class _Rewriter:
         if layer.fan_out <= layer.fan_in or tokens == 1 or example(node).size(-1) != layer.fan_out:
             return
         self._require_type(reader, term.dtype, layer.product)
-        found = tokenwise.read(self._form, node)
+        try:
+            found = tokenwise.read(self._form, node)
+        except Mismatch as mismatch:
+            self._needed_whole[term.origin.node] = mismatch
+            return
         if not found.outputs:
             return
         function = functools.partial(segments.run_compiled, found.module) if inductor else found.module
@@ -329,15 +334,37 @@ class _Rewriter:
         return self._pieces
 
     def _why_not(self, piece: str, term: Term) -> Mismatch | None:
-        if piece == "qkv":
-            term = term.operands[0]
         if term in self._done:
             return None
+        if piece == "qkv":
+            return self._why_not_qkv(term.operands[0])
+        if piece == "head" and term not in self._in_chunks:  # Whole logits cost more than a lost kernel.
+            for node in self._since_matmuls(term.origin.node):
+                if node in self._needed_whole:
+                    return self._needed_whole[node]
         if piece == "embedding":
             alone = Mismatch(term, "an embedding and its norm", found="an embedding alone")
             return None if self._pieces.counts[piece] else alone
         result = self._form.term_of.get(term.origin.node, term) if piece == "MLP" else term  # with the bias
         return self._reasons.get((piece, result)) or Mismatch(term, f"the end of its {piece}")
+
+    def _why_not_qkv(self, q: Term) -> Mismatch | None:
+        """Code between the kernel and attention, such as a scale, is no miss."""
+        before = [self._form.term_of.get(node) for node in self._since_matmuls(q.origin.node)]
+        if q in self._done or not self._done.isdisjoint(before):
+            return None
+        while unrounded(q).kind == "scale":
+            q = unrounded(q).operands[0]
+        return self._reasons.get(("qkv", q)) or Mismatch(q, "the end of its qkv")
+
+    def _since_matmuls(self, last: fx.Node) -> list[fx.Node]:
+        """This node and those that lead to it, back to the nearest linear layers and stand-ins."""
+        matmuls = {term.origin.node for term in self._form.terms.all.values() if term.kind == "linear"}
+        nodes = [last]
+        for node in nodes:
+            if node in self._form.operations.runs and node not in matmuls:
+                nodes += [source for source in node.all_input_nodes if source not in nodes]
+        return nodes
 
     def _reader(self) -> Recogniser:
         return Recogniser(self._form.terms)

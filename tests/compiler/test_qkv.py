@@ -140,6 +140,18 @@ def test_anything_else_keeps_the_norm_and_the_layers(name, capsys):
     assert "as written; 1 × lean for the norm and the layers" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("change", [lambda x: 1.2 * x, torch.tanh], ids=["a scale", "tanh"])
+def test_code_between_the_kernel_and_attention_is_no_miss(change):
+    model = assert_plain_gradients(variant(rotate=lambda self, x: change(GPT.rotate(self, x))))
+    assert bitsparse.report(model)["qkv"] == (1, ())
+
+
+def test_a_scale_does_not_hide_why_the_kernel_is_lost():
+    model = assert_plain_gradients(variant(rotate=lambda self, x: 1.2 * self.norm_heads(x)))
+    (reason,) = bitsparse.report(model)["qkv"].missed
+    assert "stands where the kernel has the two halves of a rotary" in reason and ": mul " not in reason
+
+
 def test_a_layer_whose_result_is_dropped_gets_no_gradient():
     kind = arranged("RT", attend=lambda self, q, k, v: GPT.attend(self, q, k.detach(), v))
     model = assert_plain_gradients(kind)
