@@ -350,8 +350,9 @@ class _Rewriter:
 
     def _why_not_qkv(self, q: Term) -> Mismatch | None:
         """Code between the kernel and attention, such as a scale, is no miss."""
-        before = [self._form.term_of.get(node) for node in self._since_matmuls(q.origin.node)]
-        if q in self._done or not self._done.isdisjoint(before):
+        if q in self._done:
+            return None
+        if any(self._form.term_of.get(node) in self._done for node in self._since_matmuls(q.origin.node)):
             return None
         while unrounded(q).kind == "scale":
             q = unrounded(q).operands[0]

@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-import transformers
+from patch_support import build, tokens
 from small_gpt import compiled, counts
 from torch import nn
 
 import bitsparse
 
-SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 1}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-TOKENS = torch.randint(256, (3, 24), generator=torch.Generator().manual_seed(0))
+SIZES = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+TOKENS = tokens()
 
 
 class LossOnly(nn.Module):
@@ -18,19 +17,13 @@ class LossOnly(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, tokens):
-        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-
-def build(family):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, bos_token_id=0, eos_token_id=1, **SIZES, **HEADS)
-    return transformers.AutoModelForCausalLM.from_config(config).train()
+    def forward(self, ids):
+        return self.model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("arcee", torch.bfloat16), ("nemotron", torch.float32)])
 def test_asked_only_for_the_loss_it_gets_its_mlps_and_a_chunked_head(family, dtype, device):
-    model = compiled(LossOnly(build(family)).to(device, dtype))
+    model = compiled(LossOnly(build(family, **SIZES)).to(device, dtype))
     model(TOKENS.to(device)).backward()
     assert bitsparse.report(model)["MLP"].count == 1
     assert counts(model)["chunked head"] == 1
@@ -38,7 +31,7 @@ def test_asked_only_for_the_loss_it_gets_its_mlps_and_a_chunked_head(family, dty
 
 
 def test_with_its_logits_the_report_names_them_and_not_the_cap():
-    plain = build("arcee")
+    plain = build("arcee", **SIZES)
     model = compiled(plain)
     output = model(input_ids=TOKENS, labels=TOKENS, use_cache=False)
     torch.testing.assert_close(output.logits, plain(input_ids=TOKENS).logits)
