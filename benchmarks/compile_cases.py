@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from speedrun.state import checkpoints
 Name = Literal["speedrun", projects.Name]
 Batch = tuple[Tensor, Tensor]
 
-_PLAIN_ROWS = 2  # in a pass of plain PyTorch, which holds all logits in fp32
+_PLAIN_ROWS = 8  # in a pass of plain PyTorch, which holds all logits in fp32
 _COUNTED_TOKENS = 2**25
 
 
@@ -36,6 +37,7 @@ class Settings(weights.Settings):
     autoresearch_clone: str = setting("", "folder of a clone of autoresearch")
     loss_seeds: int = setting(2, "runs of train_steps in each arm of those two; 0 to use kept weights", least=0)
     val_tokens: int = setting(1048576, "tokens in the validation after such a run", least=1)
+    error_batches: int = setting(4, "batches for their gradients' errors, since a scalar's is noisy in one", least=1)
 
     def clone_of(self, name: projects.Name) -> str:
         return self.nanochat_clone if name == "nanochat" else self.autoresearch_clone
@@ -58,12 +60,17 @@ def check(settings: Settings, name: Name) -> upstream.Script:
 
 
 class Case:
-    """A plain model, and the batch on which it is timed."""
+    """A plain model, and some batches of validation text."""
 
     model: nn.Module
-    batch: Batch
+    batches: list[Batch]
     loss_is_mean = False
     autocasts = False
+
+    @property
+    def batch(self) -> Batch:
+        """The one that is timed."""
+        return self.batches[0]
 
     def context(self) -> AbstractContextManager[object]:
         """That of a forward pass."""
@@ -83,23 +90,24 @@ class Case:
         return {}
 
     def gradient_errors(self, compiled: nn.Module) -> list[tuple[str, float]]:
-        """Relative to fp32, on the timed batch."""
-        with self.context():
-            results = verifying.results_of_pass(compiled, self.batch, {})
-        del results[verifying.OUTPUT]
-        found = {name.removeprefix("_orig_mod."): grad for name, grad in results.items()}  # as torch.compile names them
+        """Relative to fp32, over all `batches` together."""
         exact = copy.deepcopy(self.model)
         verifying.widen(exact)
-        truth = {name: torch.zeros_like(grad) for name, grad in found.items()}
-        inputs, targets = self.batch
+        squares: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        for batch in self.batches:
+            self.forward_backward(compiled, batch)
+            found = verifying.take_gradients(self.model)
+            for name, truth in self._exact_gradients(exact, batch).items():
+                squares[name] += torch.stack([(found[name] - truth).norm(), truth.norm()]).cpu().double().square()
+        return [(name, (error / size).sqrt().item()) for name, (error, size) in squares.items() if size]
+
+    def _exact_gradients(self, exact: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        inputs, targets = batch
         for part in zip(inputs.split(_PLAIN_ROWS), targets.split(_PLAIN_ROWS), strict=True):
-            with verifying.InFP32():
-                results = verifying.results_of_pass(exact, part, {})
             share = len(part[0]) / len(inputs) if self.loss_is_mean else 1
-            for name, total in truth.items():
-                total.add_(results[name], alpha=share)
-        reached = [name for name, total in truth.items() if total.any()]
-        return [(name, ((found[name] - truth[name]).norm() / truth[name].norm()).item()) for name in reached]
+            with verifying.InFP32():
+                (share * exact(*part)).backward()
+        return verifying.take_gradients(exact)
 
 
 class Speedrun(Case):
@@ -110,7 +118,7 @@ class Speedrun(Case):
         self.model = model_class(settings.vocab_size, settings.num_layers, settings.model_dim).to(device)
         stream = gpt.text(settings, settings.rows * settings.seq_len, device)
         inputs, targets = gpt.as_rows(stream, settings.rows, settings.seq_len)
-        self.batch = inputs.int(), targets.clone()
+        self.batches = [(inputs.int(), targets.clone())]
 
 
 class Project(Case):
@@ -129,7 +137,8 @@ class Project(Case):
         rows = settings.nanochat_rows if name == "nanochat" else settings.autoresearch_rows
         self._tokens = rows * self._seq_len
         self._ids = ids_by_frequency(settings.train_files, self.model.config.vocab_size).to(device)
-        self.batch = self._mapped(self._validation_rows(self._tokens))
+        text = self._validation_rows(settings.error_batches * self._tokens)
+        self.batches = [self._mapped(part) for part in text.split(rows, 1)]
 
     def _validation_rows(self, tokens: int) -> Tensor:
         rows = max(1, tokens // self._seq_len)

@@ -8,10 +8,13 @@ from offline_build import building_for
 
 from bitsparse.fp8 import E4M3, E5M2, Scaled
 from bitsparse.kernels import portable
-from bitsparse.kernels.hopper import fp8, fused, head, lean, tiles
+from bitsparse.kernels.hopper import fp8, fused, head, lean, rotary, tiles
 from bitsparse.reference.fp8 import Activation, Targets
+from bitsparse.reference.head import Cap, Walk
 from bitsparse.reference.hidden import Hidden, RowScaled, Up
-from bitsparse.reference.lean import Heads, Layers
+from bitsparse.reference.lean import Layers, Mix
+from bitsparse.reference.lookup import Gated, Order
+from bitsparse.reference.rotary import Heads, Turning
 from bitsparse.storage.format import Tiles, new_index, new_store
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -24,7 +27,9 @@ def empty(*shape):
 Z, UP = empty(128, 3072), Up(empty(128, 768), empty(3072, 768), empty(3072))
 TILES = Tiles(*new_index(96, Z), new_store(1024, Z.device), sign_packing=True)
 HIDDEN = Hidden(Z, Z, torch.empty(2, 3072), squared=True)
-QKV, HEADS = Up(UP.x, empty(2304, 768), empty(2304)), Heads(torch.empty(64), 16, 1e-7)
+QKV, HEADS = Up(UP.x, empty(2304, 768), empty(2304)), Heads(128, 6, 6, 16, 1e-7)
+TURNS = torch.empty(36, 128, dtype=torch.float16)
+CAP, TANH = Cap(15.0, 15.0), Cap(11.5, 15.0, 5.0, is_tanh=True)
 
 
 def launch_tile_kernels(kernels, matrix):
@@ -45,16 +50,21 @@ def test_portable_kernels(capability):
         for x in UP.x, wide:
             portable.normalize_backward(x, torch.empty(x.size(1)), 1e-7, portable.normalize(x, None, 1e-7), x)
         scales = portable.row_scales(portable.sum_squares(wide, wide), 8192, 1e-7).scales
-        qkv, head_scales = portable.rotated_qkv(QKV, scales, HEADS)
-        portable.rotate_backward(qkv, head_scales, QKV.bias, scales, HEADS, tuple(qkv))
+        portable.make_turns(Turning(torch.empty(64)), 16, torch.bfloat16)
+        qkv, head_scales = portable.rotated_qkv(QKV, scales, HEADS, TURNS)
+        portable.rotate_backward(qkv, head_scales, QKV.bias, scales, HEADS, TURNS, (UP.x,) * 3)
+        portable.through_norm(UP.x, empty(768, 768), UP.x, scales, UP.x)
+        portable.mix_backward(Mix(UP.x, UP.x, scale, scale), portable.mix(Mix(UP.x, UP.x, scale, scale))[0], UP.x)
+        gated = Gated(UP.weight, empty(128, 6))
+        portable.add_to_rows(UP.weight, Order.of(targets), portable.add_gated_rows(UP.x, targets, gated), gated)
         portable.fold(layers, torch.bfloat16)
         portable.unfold(layers.weights[0], HIDDEN.grad_sums, layers, layers, fresh=False)
         portable.differentiate(portable.activate(UP, True, None), HIDDEN, UP.x, UP.weight.T)
-        portable.differentiate_logits(Z, targets, portable.logits_and_totals(*UP, 15.0)[1], 15.0)
+        portable.differentiate_logits(Z, targets, portable.logits_and_totals(*UP, CAP)[1], TANH)
         if capability >= 89:
             r, x, weight = (Scaled(matrix.to(e4m3), scale) for matrix in (Z, UP.x, UP.weight))
             portable.recompute_e4m3(r, TILES, x, weight, UP.bias, Z.dtype)
-    assert len(built) == 19 + (capability >= 89)
+    assert len(built) == 27 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
 
 
@@ -72,7 +82,7 @@ def test_fp8_kernels():
         fp8.differentiate(x.to(E5M2), up.weight, activation, h, TILES, h.view(E5M2))
         fp8.differentiate(x.to(E5M2), up.weight, activation._replace(squared=False), h, None, h.view(E5M2))
         fp8.through_norm(h.to(E5M2), down, scales, UP.x, scales, UP.x)
-        fp8.left_factor(up._replace(bias=UP.bias), scales, torch.zeros(128, dtype=torch.int64), 15.0)
+        fp8.left_factor(up._replace(bias=UP.bias), scales, torch.zeros(128, dtype=torch.int64), CAP)
         fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
         targets = Targets(scales.long(), scales, scales)
         fp8.add_targets(UP.x, UP.x, Scaled(up.weight, one), torch.empty(3072, 832), targets)
@@ -92,10 +102,12 @@ def test_hopper_kernels():
         lean.differentiate(Z, scaled._replace(activation=None), UP.x, UP.weight.T.contiguous())
         lean.add_to_stream(*UP, Z)
         lean.through_norm(Z, UP.weight, UP.x, scales, UP.x)
-        lean.rotated_qkv(QKV, scales, HEADS)
-        head.factorize(*UP, torch.zeros(128, dtype=torch.int64), 15.0)
-    assert len(built) == 16
-    assert_matmuls_fit(built, 9)
+        rotary.rotated_qkv(QKV, scales, HEADS, TURNS)
+        rotary.rotated_qkv(QKV, scales, Heads(64, 24, 6, 16, 1e-7, False, 1.2), torch.empty(36, 64))
+        for cap in CAP, TANH:
+            head.factorize(UP, torch.zeros(128, dtype=torch.int64), Walk(cap, [], True, True))
+    assert len(built) == 19
+    assert_matmuls_fit(built, 11)
 
 
 def assert_matmuls_fit(built, count):

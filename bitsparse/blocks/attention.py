@@ -1,6 +1,6 @@
 """The matmuls on either side of attention, with the norms, the rotary and the addition to the stream folded in."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,24 @@ from torch import Tensor
 from ..kernels import kernels_for
 from ..ops import plain_context
 from ..reference.hidden import Up
-from ..reference.lean import Heads, Layers
+from ..reference.lean import Layers
+from ..reference.rotary import Heads, Turning
 from . import gradients, recompute, sums
 from .gradients import Gradients, first_derivative_only, is_trained, rows_of, shaped
 from .options import Options
+
+
+class Table(NamedTuple):
+    """Where a rotary's cosines or sines lie in a flat tensor."""
+
+    offset: int
+    stride: int  # from one position to the next
+
+
+class _Call(NamedTuple):
+    heads: Heads
+    eps: float | None  # None without a norm
+    channels: slice | None  # of the normed input, which other code wants too
 
 
 class _QKV(torch.autograd.Function):
@@ -22,54 +36,65 @@ class _QKV(torch.autograd.Function):
     def forward(
         ctx: Any,
         options: Options,
-        heads: Heads,
-        eps: float,
+        call: _Call,
+        turns: Tensor,
         squares: Tensor | None,
         stream: Tensor,
         *parameters: Tensor | None,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         kernels = kernels_for(stream)
+        heads = call.heads
         x = rows_of(stream)
         layers = Layers.of(*parameters)
-        if squares is None:
-            squares = kernels.sum_squares(x)
-        scales = kernels.row_scales(squares, x.size(1), eps).scales
+        if call.eps is None:
+            scales = x.new_ones(len(x), dtype=torch.float32)
+        else:
+            squares = kernels.sum_squares(x) if squares is None else squares
+            scales = kernels.row_scales(squares, x.size(1), call.eps).scales
         weight, bias = kernels.fold(layers, x.dtype)
-        qkv, head_scales = kernels.rotated_qkv(Up(x, weight, bias), scales, heads)
+        qkv, head_scales = kernels.rotated_qkv(Up(x, weight, bias), scales, heads, turns)
+        normed = None if call.channels is None else x[:, call.channels] * scales[:, None]
 
-        def remake(x: Tensor, weight: Tensor, bias: Tensor, scales: Tensor) -> Tensor:
-            return kernels.rotated_qkv(Up(x, weight, bias), scales, heads)[0]
+        def remake(x: Tensor, weight: Tensor, bias: Tensor, scales: Tensor, turns: Tensor) -> Tensor:
+            return kernels.rotated_qkv(Up(x, weight, bias), scales, heads, turns)[0]
 
         if options.recompute_attention:
-            recompute.offer(qkv, remake, x, weight, bias, scales)
-        watched = heads.angular_freq, layers.gains, *layers.weights  # so that autograd notices a change to them
-        ctx.save_for_backward(x, weight, bias, scales, qkv, head_scales, *watched)
+            recompute.offer(qkv, remake, x, weight, bias, scales, turns)
+        watched = layers.gains, *layers.weights  # so that autograd notices a change to them
+        ctx.save_for_backward(x, weight, bias, scales, turns, qkv, head_scales, *watched)
         ctx.set_materialize_grads(False)
         ctx.layers = layers
-        ctx.heads = heads
-        ctx.eps = eps
+        ctx.call = call
         ctx.shape = stream.shape
         ctx.receiver = sums.receiver_of(stream)
         ctx.add_to_grad = options.add_to_grad
-        q, k, v = (part.view(*stream.shape[:2], -1, heads.width).detach() for part in qkv.unbind())
-        return q, k, v, stream.detach()
+        q, k, v = (part.unflatten(0, stream.shape[:2]).detach() for part in heads.parts(qkv))
+        return q, k, v, normed, stream.detach()
 
     @staticmethod
     @first_derivative_only
-    def backward(
-        ctx: Any, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, d_stream: Tensor | None
-    ) -> Gradients:
-        x, weight, bias, scales, qkv, head_scales, *_ = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        x, weight, bias, scales, turns, qkv, head_scales, *_ = ctx.saved_tensors
+        *d_parts, d_normed, d_stream = grads
         kernels = kernels_for(x)
-        if d_stream is not None:
-            d_stream = rows_of(d_stream)
+        call: _Call = ctx.call
         with plain_context(x):
-            d_qkv = tuple(
-                torch.zeros_like(qkv[0]) if grad is None else rows_of(grad.flatten(2)) for grad in (dq, dk, dv)
-            )
-            u, d_bias, products = kernels.rotate_backward(qkv, head_scales, bias, scales, ctx.heads, d_qkv)
+            pairs = zip(d_parts, call.heads.parts(qkv), strict=True)
+            d_qkv = tuple(torch.zeros_like(part) if grad is None else rows_of(grad.flatten(2)) for grad, part in pairs)
+            u, d_bias, products = kernels.rotate_backward(qkv, head_scales, bias, scales, call.heads, turns, d_qkv)
             d_layers = gradients.of_layers(ctx.layers, u, x, d_bias, ctx.add_to_grad)
-            dx, dx_sums = kernels.through_norm(u, weight, x, scales, ctx.eps, products, d_stream)
+            if call.eps is None:
+                assert d_stream is None
+                return None, None, None, None, (u @ weight).view(ctx.shape), *d_layers
+            if d_normed is not None:  # Those channels are like the outputs of one more layer, which copies them.
+                u_normed = d_normed * scales[:, None]
+                products[0].addcmul_((u_normed * x[:, call.channels]).sum(1), scales)
+            along = kernels.along(products, scales, x.size(1))
+            dx, dx_sums = kernels.through_norm(u, weight, x, along, None if d_stream is None else rows_of(d_stream))
+            if d_normed is not None:
+                dx[:, call.channels].add_(u_normed)
+                if ctx.receiver is not None:
+                    dx_sums[0, call.channels].add_(u_normed.sum(0))
         return None, None, None, None, sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums), *d_layers
 
 
@@ -159,27 +184,44 @@ class _Project(torch.autograd.Function):
         y, weight = ctx.saved_tensors
         rows = rows_of(grad)
         with plain_context(y):
-            d_layers = gradients.of_layers(ctx.layers, rows, y, sums.receive(ctx, grad), ctx.add_to_grad)
+            d_layers = gradients.of_layers(ctx.layers, rows, y, sums.receive(ctx, grad, ctx.layers), ctx.add_to_grad)
             return None, shaped(rows @ weight, grad), grad, *d_layers
 
 
 def qkv(
     options: Options,
     x: Tensor,
-    eps: float,
-    head_eps: float,
-    angular_freq: Tensor,
+    heads: Heads,
     count: int,
+    direction: int = 1,
+    tables: tuple[Table, Table] | None = None,
+    eps: float | None = None,
+    channels: tuple[int, int] | None = None,
     squares: Tensor | None = None,
-    **parameters: Tensor,
-) -> tuple[Tensor, ...]:
-    """q, k, v, and x again, from three layers or one merged layer.
+    **tensors: Tensor,
+) -> tuple[Tensor | None, ...]:
+    """q, k, v, this range of `channels` of the normed x, and x again, from three layers or one merged layer.
 
+    The tensors are the layers' parameters, and `angular_freq` or else `cos` and `sin`, in which the `tables` lie.
     `squares` is x's `sum_squares`, if the stand-in before this one has them.
     """
-    heads = Heads(angular_freq, x.size(1), head_eps)
+    if tables is None:
+        turning = Turning(tensors["angular_freq"], direction=direction)
+    else:
+        cos = _read(tensors["cos"], tables[0], heads)
+        sin = _read(tensors["sin"], tables[1], heads)
+        turning = Turning(None, cos, sin, direction)
     with plain_context(x):
-        return _QKV.apply(options, heads, eps, squares, x, *_flat(parameters, count))
+        turns = kernels_for(x).make_turns(turning, heads.positions, x.dtype)
+        call = _Call(heads, eps, None if channels is None else slice(*channels))
+        q, k, v, normed, passed = _QKV.apply(options, call, turns, squares, x, *_flat(tensors, count))
+        if normed is not None and "gains" in tensors:
+            normed = normed * tensors["gains"][call.channels]
+        return q, k, v, None if normed is None else normed.to(x.dtype), passed
+
+
+def _read(flat: Tensor, table: Table, heads: Heads) -> Tensor:
+    return flat[table.offset :].as_strided((heads.positions, heads.width // 2), (table.stride, 1))
 
 
 def normed_layers(options: Options, x: Tensor, eps: float, count: int, **parameters: Tensor) -> tuple[Tensor, ...]:

@@ -44,10 +44,10 @@ def shaped(rows: Tensor, like: Tensor) -> Tensor:
     return rows.view(*like.shape[:-1], -1).detach()
 
 
-def addable(parameter: Tensor) -> Tensor | None:
+def addable(parameter: Tensor, dtype: torch.dtype = torch.float32) -> Tensor | None:
     """The parameter's `.grad`, if adding to it now is the same as returning a gradient to autograd."""
     grad = parameter.grad if parameter.is_leaf else None
-    fits = grad is not None and grad.dtype == torch.float32 and not grad.requires_grad and grad.is_contiguous()
+    fits = grad is not None and grad.dtype == dtype and not grad.requires_grad and grad.is_contiguous()
     return grad if fits and compat.will_accumulate(parameter) else None
 
 
@@ -82,8 +82,8 @@ def of_layers(layers: Layers, dz: Tensor, x: Tensor, d_bias: Tensor, add_to_grad
     if is_trained(layers.gains) or all(map(is_trained, layers.weights)):
         kernels.add_product(d_folded, dz.T, x, fresh=True)
     else:  # The frozen layers' rows stay unwritten, and autograd drops what becomes of them.
-        count = len(layers.weights)
-        for weight, own_rows, own_dz in zip(layers.weights, d_folded.chunk(count), dz.chunk(count, 1), strict=True):
+        parts = zip(layers.weights, d_folded.split(layers.heights), dz.split(layers.heights, 1), strict=True)
+        for weight, own_rows, own_dz in parts:
             if is_trained(weight):
                 kernels.add_product(own_rows, own_dz.T, x, fresh=True)
     return of_product(layers, d_folded, d_bias, add_to_grad)
@@ -92,7 +92,7 @@ def of_layers(layers: Layers, dz: Tensor, x: Tensor, d_bias: Tensor, add_to_grad
 def _of_biases(layers: Layers, d_bias: Tensor) -> Gradients:
     """The same, for layers whose weights and gains are frozen."""
     count = len(layers.weights)
-    pairs = zip(layers.biases, d_bias.chunk(count, 1), strict=True)
+    pairs = zip(layers.biases, d_bias.split(layers.heights, 1), strict=True)
     d_biases = [parts.sum(0) if is_trained(bias) else None for bias, parts in pairs]
     return None, *[None] * count, *d_biases
 
@@ -104,11 +104,8 @@ def of_product(layers: Layers, d_folded: Tensor | None, d_bias: Tensor, add_to_g
     parameters = [parameter for parameter in layers.flat if parameter is not None]
     totals = [addable(parameter) if add_to_grad else None for parameter in parameters]
     fresh = any(total is None for total in totals)
-    if fresh:  # The kernel overwrites the matrices, and adds to the vectors.
-        totals = [
-            d_folded.new_empty(parameter.shape) if parameter.ndim == 2 else d_folded.new_zeros(parameter.shape)
-            for parameter in parameters
-        ]
+    if fresh:
+        totals = [d_folded.new_empty(parameter.shape) for parameter in parameters]
     remaining = iter(totals)
     grads = Layers.of(*[None if parameter is None else next(remaining) for parameter in layers.flat])
     kernels_for(d_folded).unfold(d_folded, d_bias, layers, grads, fresh)

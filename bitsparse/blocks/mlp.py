@@ -89,7 +89,8 @@ class _MLP(torch.autograd.Function):
                 scaled = RowScaled(scales, inverses, b_up, products=scales.new_empty(across, len(x)))
             activation, dz, dz_sums = core.differentiate(up, call.squared, call.cache, kept, dy, w_down, scaled).tensors
             assert activation is not None and dz is not None and dz_sums is not None
-            d_down = gradients.of_layers(ctx.down_layer, dy, activation, sums.receive(ctx, grad), call.add_to_grad)
+            dy_sums = sums.receive(ctx, grad, ctx.down_layer)
+            d_down = gradients.of_layers(ctx.down_layer, dy, activation, dy_sums, call.add_to_grad)
             del activation
             d_up = gradients.of_layers(ctx.up_layer, dz, up.x, dz_sums, call.add_to_grad)
             del dz_sums
@@ -101,7 +102,8 @@ class _MLP(torch.autograd.Function):
             elif scaled is None:
                 dx, dx_sums, _d_gains = kernels.normalize_backward(x, None, call.eps, dz @ w_up, d_stream)
             else:
-                dx, dx_sums = kernels.through_norm(dz, w_up, x, scales, call.eps, scaled.products, d_stream)
+                along = kernels.along(scaled.products, scales, x.size(1))
+                dx, dx_sums = kernels.through_norm(dz, w_up, x, along, d_stream)
         dx = sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums)
         return None, None, dx, grad if ctx.adds_stream else None, *d_up, *d_down[1:]
 

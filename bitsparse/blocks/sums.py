@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..reference.lean import Layers
 from .gradients import rows_of
 
 
@@ -46,8 +47,10 @@ def send(node: Any, receiver: Receiver | None, grad: Tensor, sums: Tensor | None
     return grad
 
 
-def receive(node: Any, grad: Tensor) -> Tensor:
-    """In the backward of `node`: [parts, width], whose rows add up to the gradient's column sums."""
+def receive(node: Any, grad: Tensor, layer: Layers) -> Tensor:
+    """In the backward of `node`: [parts, width], whose rows add up to the gradient of the layer's bias."""
+    if layer.biases[0] is None:
+        return grad.new_empty(0, grad.size(-1), dtype=torch.float32)
     note: _Note | None = vars(grad).get("column_sums")
     if note is not None and note.receiver is node.as_receiver and note.version == compat.version(grad):
         is_hooked = note.receiver.tensor_hooks or compat.hooks_of(node.register_prehook)

@@ -128,9 +128,12 @@ class _Reader:
             term = self._converted(call.arguments["self"], result)
         elif result.dtype not in _FLOATS and name != "arange":
             return None
+        elif name == "neg":  # It keeps the window, so that a broadcast after it joins a slice before it.
+            source, window = self.value(call.arguments["self"])
+            return Value(self._scaled(source, -1, result), window)
         elif name in _POWERS:
             term = self._terms.power(self._flat(call.arguments["self"]), _POWERS[name], result.dtype)
-        elif name in ("relu", "cos", "sin"):
+        elif name in ("relu", "tanh", "sigmoid", "cos", "sin"):
             term = self._terms.make(name, self._flat(call.arguments["self"]), dtype=result.dtype)
         elif method := _READERS.get(name):
             term = method(self, result, call.arguments)
@@ -199,9 +202,6 @@ class _Reader:
 
     def _sub(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         return self._add(result, arguments, sign=-1)
-
-    def _neg(self, result: Tensor, arguments: dict[str, Any]) -> Term:
-        return self._scaled(self._flat(arguments["self"]), -1, result)
 
     def _mul(self, result: Tensor, arguments: dict[str, Any]) -> Term | None:
         first = self._spread(arguments["self"], result)
@@ -330,7 +330,6 @@ _READERS: dict[str, Callable[[_Reader, Tensor, dict[str, Any]], Term | None]] = 
     "mean": _Reader._mean,
     "mm": _Reader._matmul,
     "mul": _Reader._mul,
-    "neg": _Reader._neg,
     "nll_loss_nd": _Reader._loss,
     "outer": _Reader._outer,
     "pow": _Reader._pow,

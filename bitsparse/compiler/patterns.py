@@ -13,9 +13,11 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ..blocks.head import MAX_SOFTCAP
+from ..reference.head import Cap
 from .terms import Layout, Term, Terms
 
 MAX_WIDTH = 8192  # a norm's kernel holds whole rows
+_GATED_CHANNELS = 16  # a gate is spread over a multiple of this, the least that a kernel's matmul takes
 
 Found = TypeVar("Found")
 
@@ -53,8 +55,9 @@ class MLP(NamedTuple):
 class Loss(NamedTuple):
     layer: Linear
     targets: Term
-    softcap: float
-    is_mean: bool
+    cap: Cap
+    padding: int  # last outputs of the layer that are sliced off
+    reduction: str
     ignore_index: int
 
 
@@ -62,6 +65,11 @@ class Embedding(NamedTuple):
     table: Term
     tokens: Term
     norm: Norm
+
+
+class GatedEmbedding(NamedTuple):
+    lookup: Term
+    gates: Term  # each is spread over an equal part of a token's row
 
 
 Product = tuple[float, Counter[Term]]  # a number, and each factor's exponent
@@ -79,6 +87,14 @@ class Recogniser:
             return term
         self.roundings.append(term)
         return term.operands[0]
+
+    def require_type(self, dtype: torch.dtype, *terms: Term) -> None:
+        """A piece runs in one type. In bf16 a kernel may keep more precision, but in fp32 a rounding is mathematics."""
+        differing = [term for term in terms if term.dtype != dtype]
+        if dtype != torch.bfloat16:
+            differing += self.roundings
+        if differing:
+            raise Mismatch(differing[0], "one type throughout", found="a change of type")
 
     def expect(self, term: Term, kind: str, expected: str) -> Term:
         term = self.exact(term)
@@ -163,35 +179,84 @@ class Recogniser:
             return number**2, factors + factors
         return 1, Counter([term])
 
+    def affine(self, term: Term) -> tuple[Term, float, float]:
+        """As x, a factor and a constant."""
+        term = self.exact(term)
+        if term.kind not in ("scale", "shift"):
+            return term, 1, 0
+        inner, number = term.operands
+        x, factor, constant = self.affine(inner)
+        return (x, factor * number, constant * number) if term.kind == "scale" else (x, factor, constant + number)
+
     def loss(self, term: Term) -> Loss:
         logits, targets, width, reduction, ignore_index = self.expect(term, "cross_entropy", "cross-entropy").operands
-        if reduction not in ("sum", "mean"):
-            found = "cross-entropy with " + ("no reduction" if reduction == "none" else reduction)
-            raise Mismatch(term, "a plain sum or mean", found)
-        z, softcap = self._capped(logits)
-        layer = self.linear(z)
-        if layer.fan_out != width or targets.dtype != torch.int64 or targets.numel * width != z.numel:
+        if targets is None:
+            raise Mismatch(term, "a plain sum or mean", found=f"cross-entropy with {reduction}")
+        z, cap = self._capped(logits)
+        is_sliced = z.kind == "view"
+        layer = self.linear(z.operands[0] if is_sliced else z)
+        classes = Layout.of([layer.product.numel // layer.fan_out, width], [layer.fan_out, 1])
+        if not (z.operands[1] == classes if is_sliced else layer.fan_out == width):
+            raise Mismatch(z, "each token's logits, or the first of them")
+        if targets.dtype != torch.int64 or targets.numel * width != z.numel:
             raise Mismatch(term, "one int64 class for each token", found="another kind of target")
-        return Loss(layer, targets, softcap, reduction == "mean", ignore_index)
+        return Loss(layer, targets, cap, layer.fan_out - width, reduction, ignore_index)
 
-    def _capped(self, logits: Term) -> tuple[Term, float]:
-        """number · z / sqrt(inner · z² + constant), which has to be cap · z / sqrt(z² + cap²)."""
-        number, factors = self.product(logits)
-        roots = [factor for factor in factors if factor.kind == "power" and factor.operands[1] == -0.5]
-        expected = "the soft cap c·z / sqrt(z² + c²)"
-        if factors.total() != 2 or len(roots) != 1 or roots[0] is self.exact(logits):
+    def _capped(self, logits: Term) -> tuple[Term, Cap]:
+        curve, limit, _ = self.affine(logits)  # A constant changes no softmax.
+        if curve.kind in ("tanh", "sigmoid"):
+            z, slope, constant = self.affine(curve.operands[0])
+            if min(limit, slope) <= 0:
+                raise Mismatch(curve, "a rising one", found="a cap that falls")
+            halving = 2 if curve.kind == "sigmoid" else 1  # sigmoid(t) = (1 + tanh(t / 2)) / 2
+            cap = Cap(limit / halving, halving / slope, constant / slope, is_tanh=True)
+        else:
+            z, cap = self._rooted(curve, limit)
+        if cap.limit > MAX_SOFTCAP:
+            raise Mismatch(curve, f"one of at most {MAX_SOFTCAP}", found=f"a cap of {cap.limit:g}")
+        return z, cap
+
+    def _rooted(self, curve: Term, factor: float) -> tuple[Term, Cap]:
+        """factor · number · z / sqrt(inner · z² + constant)."""
+        number, factors = self.product(curve)
+        roots = [each for each in factors if each.kind == "power" and each.operands[1] == -0.5]
+        expected = "a soft cap: tanh, sigmoid or c·z / sqrt(z² + c²)"
+        if factors.total() != 2 or len(roots) != 1:
             differing = next(iter(factors))
             raise Mismatch(differing, expected, found="no cap" if differing.kind in ("linear", "add") else "")
-        z = next(factor for factor in factors if factor is not roots[0])
+        z = next(each for each in factors if each is not roots[0])
         squares, constant = self.expect(roots[0].operands[0], "shift", expected).operands
         inner, squared = self.product(squares)
-        is_cap = squared == Counter({z: 2}) and min(inner, constant, number) > 0 and math.isclose(number**2, constant)
-        if not is_cap:
+        if squared != Counter({z: 2}) or min(inner, constant, factor * number) <= 0:
             raise Mismatch(roots[0], expected, found="another function")
-        softcap = math.sqrt(constant / inner)
-        if softcap > MAX_SOFTCAP:
-            raise Mismatch(roots[0], f"one of at most {MAX_SOFTCAP}", found=f"a cap of {softcap:g}")
-        return z, softcap
+        return z, Cap(factor * number / math.sqrt(inner), math.sqrt(constant / inner))
+
+    def mix(self, term: Term) -> list[tuple[Term, Term]]:
+        """a·x + b·y, as two pairs of a scalar and a tensor."""
+
+        def weighted(spread: Term, tensor: Term) -> tuple[Term, Term]:
+            view = self.expect(spread, "view", "a scalar")
+            source, layout = view.operands
+            if layout.dimensions != ((view.numel, 0),):
+                raise Mismatch(view, "a scalar")
+            return self.terms.view(source, Layout((), layout.offset)), tensor
+
+        products = [self.expect(each, "mul", "a product") for each in self.expect(term, "add", "a sum").operands]
+        pairs = [self.either_way(product, weighted) for product in products]
+        self.require_type(term.dtype, *products)
+        return pairs
+
+    def gated_embedding(self, term: Term) -> GatedEmbedding:
+        def gated(rows: Term, spread: Term) -> GatedEmbedding:
+            lookup = self.expect(rows, "embedding", "an embedding")
+            width = lookup.operands[2]
+            for part in range(_GATED_CHANNELS, width + 1, _GATED_CHANNELS):
+                layout = Layout.of([term.numel // part, part], [1, 0])
+                if width % part == 0 and (gates := self.terms.source(spread, layout)):
+                    return GatedEmbedding(lookup, gates)
+            raise Mismatch(spread, "a gate for each head")
+
+        return self.either_way(self.expect(term, "mul", "a gate"), gated)
 
     def embedding(self, term: Term) -> Embedding:
         norm = self.norm(term)

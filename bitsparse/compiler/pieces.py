@@ -12,7 +12,18 @@ from torch import fx
 PART_OF_AN_MLP = "part of an MLP"  # one without its norm or its addition
 PART_OF_QKV = "part of qkv"  # the norm and the linear layers, with the user's own code after them
 HEAD_IN_CHUNKS = "chunked head"  # the user's own code, on a chunk of tokens at a time
-BEHIND = {PART_OF_AN_MLP: "MLP", PART_OF_QKV: "qkv", HEAD_IN_CHUNKS: "head"}  # the piece that each stands behind
+QKV_WITHOUT_NORM = "qkv without its norm"
+HEAD_WITHOUT_NORM = "head without its norm"
+MIX = "scalars"  # a·x + b·y on the residual stream
+GATED_EMBEDDING = "gated embedding"
+# The piece that each stands behind.
+BEHIND = {
+    PART_OF_AN_MLP: "MLP",
+    PART_OF_QKV: "qkv",
+    QKV_WITHOUT_NORM: "qkv",
+    HEAD_IN_CHUNKS: "head",
+    HEAD_WITHOUT_NORM: "head",
+}
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 

@@ -83,14 +83,18 @@ class Editor:
             leading = shape[:-1] if shape[1:][-1:] == (width,) else [term.numel // width]
         return Operand(node, (*leading, width), dtype)
 
+    def source(self, term: Term) -> fx.Node:
+        """The first node that holds the term."""
+        return self._sources(term)[0]
+
     def parameter(self, term: Term, *shape: int) -> Operand:
-        node = self._sources(term)[0]
+        node = self.source(term)
         if not example(node).is_contiguous() or term.dtype not in (torch.bfloat16, torch.float32):
             raise Mismatch(term, "a contiguous one in bf16 or fp32", found="a parameter of another layout or type")
         return Operand(node, shape, term.dtype)
 
     def indices(self, term: Term) -> Operand:
-        node = self._sources(term)[0]
+        node = self.source(term)
         return Operand(node, tuple(example(node).shape), term.dtype)
 
     def require_inside(self, node: fx.Node) -> None:

@@ -16,7 +16,7 @@ from ..blocks.options import Options
 from . import compat, rewriting, segments
 from .canonical import Form
 from .operations import subgraphs_of
-from .pieces import Pieces
+from .pieces import QKV_WITHOUT_NORM, Pieces
 
 
 class Plan(NamedTuple):
@@ -68,7 +68,8 @@ def build(plan: Plan, traced: fx.GraphModule) -> Program:
         calls = set(options.users)
         segments.compile_between(module, calls | switches if calls else calls)
     module.recompile()
-    return Program(module.forward, pieces, bool(pieces.counts["qkv"]) and recompute.allows_dropping(traced))
+    has_qkv = pieces.counts["qkv"] + pieces.counts[QKV_WITHOUT_NORM] > 0
+    return Program(module.forward, pieces, has_qkv and recompute.allows_dropping(traced))
 
 
 def _keep_checkpoints(plan: Plan, module: fx.GraphModule, options: fx.Node) -> Pieces:

@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from ..blocks.fp8.steps import has_kernels
 from ..kernels.choice import is_hopper
-from .pieces import BEHIND, HEAD_IN_CHUNKS, PART_OF_AN_MLP, PART_OF_QKV, Pieces
+from .pieces import (
+    BEHIND,
+    GATED_EMBEDDING,
+    HEAD_IN_CHUNKS,
+    HEAD_WITHOUT_NORM,
+    MIX,
+    PART_OF_AN_MLP,
+    PART_OF_QKV,
+    QKV_WITHOUT_NORM,
+    Pieces,
+)
 from .runner import Runner
 
 _TITLES = {
@@ -17,23 +27,26 @@ _TITLES = {
 }
 # What the report says of the stand-ins behind a piece's kernel: in the piece's own line, and of each miss.
 _IN_TITLE = {PART_OF_QKV: "lean for the norm and the layers", HEAD_IN_CHUNKS: "in chunks"}
-_OUTCOMES = {
+_WITHOUT = {  # These count as their piece's kernel.
     PART_OF_AN_MLP: "without the norm or the addition",
-    HEAD_IN_CHUNKS: "as written, a chunk of tokens at a time",
+    QKV_WITHOUT_NORM: "without the norm",
+    HEAD_WITHOUT_NORM: "without the norm",
 }
+_OUTCOMES = _WITHOUT | {HEAD_IN_CHUNKS: "as written, a chunk of tokens at a time"}
+_OPTIONAL = {MIX: "scalars on the stream", GATED_EMBEDDING: "gated embedding"}  # listed only where a model has them
 _CACHES = {"dense": "a dense cache", "bitsparse": "BitSparse", "checkpoint": "checkpointing"}
 
 
 class PieceReport(NamedTuple):
     """One kind of piece, in the last pass."""
 
-    count: int  # type: ignore[assignment]  # of the places where a kernel ran it, or with an MLP a part of it
+    count: int  # type: ignore[assignment]  # of the places where a kernel ran it, with or without its norm
     missed: tuple[str, ...]  # for each place where it nearly matched: the file, the line, and what differed
 
 
 def by_piece(runner: Runner) -> dict[str, PieceReport]:
     pieces = _last_pieces(runner)
-    counts = pieces.counts + Counter({"MLP": pieces.counts[PART_OF_AN_MLP]})
+    counts = pieces.counts + Counter({BEHIND[part]: pieces.counts[part] for part in _WITHOUT})
     missed: dict[str, list[str]] = {piece: [] for piece in _TITLES}
     for piece, reason in pieces.misses:
         missed[BEHIND.get(piece, piece)].append(reason)
@@ -57,6 +70,9 @@ def describe(runner: Runner) -> list[str]:
         misses = Counter(miss for miss in pieces.misses if BEHIND.get(miss.piece, miss.piece) == piece)
         for miss, count in misses.items():
             lines.append(f"    {count} × {_OUTCOMES.get(miss.piece, 'as written')}: {miss.reason}")
+    for piece, title in _OPTIONAL.items():
+        if pieces.counts[piece]:
+            lines.append(f"  {title + ':':26}{pieces.counts[piece]} × lean")
     lines.append(f"  {'attention, and all else:':26}{as_written}")
     if runner.why_not_whole:
         lines.append(f"the model is not traced as one graph: {runner.why_not_whole}")
@@ -87,7 +103,7 @@ def _fp8(runner: Runner) -> list[str]:
     left_out = sorted(runner.options.fp8.left_out)
     if any(miss.piece == "MLP" for miss in pieces.misses):
         left_out.append("an MLP that runs as written")
-    if not pieces.counts["head"]:
+    if not by_piece(runner)["head"].count:
         left_out.append("a head that runs as written")
     lines = ["fp8: the MLPs' and the head's matmuls run in FP8, except in passes without gradients"]
     if runner.device.type == "cuda" and not has_kernels(runner.device):

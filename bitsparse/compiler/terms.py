@@ -6,7 +6,7 @@ kinds, with their operands:
     view(x, layout)       any selection, transposition or broadcast
     round(x)              fp32 to bf16. The way back changes no number, and leaves no term
     scale(x, number), shift(x, number), power(x, number), add(x, y), mul(x, y)
-    relu(x), cos(x), sin(x), arange(count), mean(x, width), cat(x, y, width)
+    relu(x), tanh(x), sigmoid(x), cos(x), sin(x), arange(count), mean(x, width), cat(x, y, width)
     norm(x, width, eps), linear(x, weight, fan_in, fan_out), embedding(table, tokens, width)
     log_softmax(x, width), cross_entropy(logits, targets, width, reduction, ignore_index)
     attention(q)          which is never equal to another term

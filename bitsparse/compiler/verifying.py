@@ -17,9 +17,13 @@ from . import compat, models
 from .operations import tensors_of
 from .replay import EAGER_PASSES
 
+Tensors = dict[str, Tensor]
+
 OUTPUT = "(the output)"
 _SMALL = "(small parameters)"
 _SMALL_NUMEL = 64  # The rounding error of fewer values is too much a matter of chance, so these are judged together.
+_MOST_DRAWS = 16  # of the small parameters' errors, which a single scalar often dominates
+_NUDGE = 0.01  # to each weight, which gives a new draw of every rounding
 _FP32_LIMIT = 1e-5
 _FP8_LIMIT = 0.2
 _ROUNDING_MARGIN = 1.5
@@ -77,32 +81,57 @@ def judge(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ve
     if _fill_zero_matrices(plain):
         notes.append("Matrices of zeros were given random values, since they would hide the gradients before them.")
     start = copy.deepcopy(plain.state_dict())
-
-    def results_of(candidate: nn.Module, inputs: Any = (args, kwargs)) -> dict[str, Tensor]:
-        candidate.load_state_dict(start)
-        torch.clear_autocast_cache()  # The caller's autocast would hand one run the casts of another.
-        return results_of_pass(candidate, *inputs)
-
+    least_limit = _FP8_LIMIT if runner.choices.fp8 else _FP32_LIMIT
     devices = [runner.device] if runner.device.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.enable_grad():
         before = _random_state(runner.device)
-        expected = results_of(plain)
+        _results_from(start, plain, args, kwargs)
         if not torch.equal(before, _random_state(runner.device)):
             notes.append("The model draws random numbers, so it ran in eval mode.")
-            expected = results_of(plain.eval())
+            plain.eval()
+        wide = copy.deepcopy(plain)
+        widen(wide)
         compiled = models.compile(plain, **asdict(runner.choices))
-        for _ in range(EAGER_PASSES + 1 if devices else 1):  # so that the last is replayed
-            found = results_of(compiled)
-        del compiled
-        wide_inputs = compat.map_only(Tensor, _widened, (args, kwargs))
-        widen(plain)
-        with InFP32():
-            try:  # Buffers keep their type if they can, since a model may insist on that of a table.
-                exact = results_of(plain, wide_inputs)
-            except RuntimeError:
-                exact = results_of(plain.float(), wide_inputs)
-    least_limit = _FP8_LIMIT if runner.choices.fp8 else _FP32_LIMIT
-    return Verdict(_errors(found, expected, exact, least_limit), tuple(notes))
+        for _ in range(EAGER_PASSES if devices else 0):  # so that the next is replayed
+            _results_from(start, compiled, args, kwargs)
+
+        def three_runs(state: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+            found = _results_from(state, compiled, args, kwargs)
+            return found, _results_from(state, plain, args, kwargs), _exact_results(state, wide, args, kwargs)
+
+        runs = three_runs(start)
+        errors = _errors(*runs, least_limit)
+        for seed in range(1, _MOST_DRAWS):
+            if [name for name, error in errors.items() if not error.passes] != [_SMALL]:
+                break
+            for results, more in zip(runs, three_runs(_nudged(start, plain, seed)), strict=True):
+                results[_SMALL] = torch.cat([results[_SMALL], more[_SMALL]])
+            errors = _errors(*runs, least_limit)
+    return Verdict(errors, tuple(notes))
+
+
+def _results_from(state: Tensors, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensors:
+    model.load_state_dict(state)
+    torch.clear_autocast_cache()  # The caller's autocast would hand one run the casts of another.
+    return _results_of_pass(model, args, kwargs)
+
+
+def _exact_results(state: Tensors, wide: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensors:
+    inputs = compat.map_only(Tensor, _widened, (args, kwargs))
+    with InFP32():
+        try:  # Buffers keep their type if they can, since a model may insist on that of a table.
+            return _results_from(state, wide, *inputs)
+        except RuntimeError:
+            return _results_from(state, wide.float(), *inputs)
+
+
+def _nudged(state: Tensors, model: nn.Module, seed: int) -> Tensors:
+    generator = torch.Generator().manual_seed(seed)
+    nudged = dict(state)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        factors = 1 + _NUDGE * torch.randn(parameter.shape, generator=generator)
+        nudged[name] = state[name] * factors.to(state[name])
+    return nudged
 
 
 def _fill_zero_matrices(model: nn.Module) -> bool:
@@ -117,7 +146,7 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def _results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensors:
     """The output and each gradient, in fp32 on the CPU. Backward starts at the losses, or else at every output."""
     args, kwargs = compat.map_only(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
     outputs = [output for output in tensors_of(model(*args, **kwargs)) if output.requires_grad]
@@ -127,7 +156,13 @@ def results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     generator = torch.Generator().manual_seed(0)
     signs = [2 * torch.randint(2, end.shape, generator=generator).to(end) - 1 for end in ends]
     torch.autograd.backward(ends, signs)
-    results = {OUTPUT: torch.cat([_flat(end) for end in ends])}
+    results = {OUTPUT: torch.cat([_flat(end) for end in ends])} | take_gradients(model)
+    return {name: values.cpu() for name, values in results.items()}
+
+
+def take_gradients(model: nn.Module) -> Tensors:
+    """Flat and in fp32, with those of the small parameters as one. The model is left with none."""
+    gradients = {}
     small = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -135,18 +170,16 @@ def results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
             if len(grad) < _SMALL_NUMEL:
                 small.append(grad)
             else:
-                results[name] = grad
+                gradients[name] = grad
     model.zero_grad()
-    return results | {_SMALL: torch.cat(small)} if small else results
+    return gradients | {_SMALL: torch.cat(small)} if small else gradients
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense().flatten().to("cpu", torch.float32, copy=True)
+    return tensor.detach().to_dense().flatten().to(torch.float32, copy=True)
 
 
-def _errors(
-    found: dict[str, Tensor], expected: dict[str, Tensor], exact: dict[str, Tensor], least_limit: float
-) -> dict[str, Error]:
+def _errors(found: Tensors, expected: Tensors, exact: Tensors, least_limit: float) -> dict[str, Error]:
     typical = statistics.median(_size(grad) for name, grad in exact.items() if name != OUTPUT)
     errors = {}
     for name, truth in exact.items():

@@ -5,24 +5,25 @@
 from torch import Tensor
 
 from . import fp8
+from .head import differentiate_logits, logits_and_totals
 from .lean import (
     activate,
     add_product,
     add_to_stream,
     along,
     differentiate,
-    differentiate_logits,
     fold,
-    logits_and_totals,
+    mix,
+    mix_backward,
     normalize,
     normalize_backward,
-    rotate_backward,
-    rotated_qkv,
     row_scales,
     sum_squares,
     through_norm,
     unfold,
 )
+from .lookup import add_gated_rows, add_to_rows
+from .rotary import make_turns, rotate_backward, rotated_qkv
 from .tiles import (
     activate_and_pack,
     combine,

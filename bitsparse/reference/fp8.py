@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..storage.format import TILE, Tiles
+from .head import Cap, columns_of
 from .hidden import Up, unsigned_relu
-from .lean import cap, columns_of, sum_squares
+from .lean import sum_squares
 from .scaled import E4M3, E5M2, Scaled, matmul, round_to
 from .tiles import pack, unpack, with_misses_from
 
@@ -121,11 +122,11 @@ def through_norm(
     return dx.type_as(x), dx.sum(0, keepdim=True)
 
 
-def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def left_factor(up: Up, scales: Tensor, targets: Tensor, cap: Cap) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each token's logit for its target, its softmax's total, and the head's left factor, plain and shuffled."""
     z = _product(up, scales).bfloat16().float()
-    e = cap(z, softcap).exp()
-    left = round_to(e * slope(z, softcap), e.new_ones(()), E5M2)
+    e = cap.of(z).exp()
+    left = round_to(e * cap.slope(z), e.new_ones(()), E5M2)
     return z.gather(1, columns_of(targets))[:, 0], e.sum(1), left, _laid_out(left, "shuffled")
 
 
@@ -140,11 +141,6 @@ def add_targets(x: Tensor, dx: Tensor, weight: Scaled, total: Tensor, targets: T
     total[:, : inputs.size(1)].index_add_(0, targets.columns, inputs)
     rows = weight.data.view(torch.uint8)[targets.columns].view(E4M3).float()
     torch.addcmul(dx, rows, (targets.left * weight.scale)[:, None], out=x)
-
-
-def slope(z: Tensor, softcap: float) -> Tensor:
-    """Of the soft cap."""
-    return (1 + (z / softcap).square()) ** -1.5
 
 
 def _product(up: Up, scales: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def scaled_without_gradients(m, z, t):
 # These have their gradients after one walk through the logits.
 IN_ONE_WALK = {
     "no cap": lambda m, z, t: entropy(z, t),
-    "a tanh cap on a padded vocabulary": lambda m, z, t: entropy(2 * torch.tanh(z[..., :20].float() / 2), t % 20),
+    "another cap on a padded vocabulary": lambda m, z, t: entropy(2 * torch.erf(z[..., :20].float() / 2), t % 20),
     "weights and smoothing": lambda m, z, t: entropy(z, t, weight=m.class_weights, label_smoothing=0.1),
     "a z-loss": lambda m, z, t: entropy(z, t, reduction="sum") / 5 + 0.1 * z.logsumexp(-1).square().mean(),
     "a masked mean": lambda m, z, t: (entropy(z, t, reduction="none").view_as(t) * (t > 5)).sum() / (t > 5).sum(),
@@ -202,7 +202,7 @@ def test_with_a_frozen_head_and_under_a_checkpoint(name):
 
 
 def test_the_report_says_that_it_runs_in_chunks_and_why(capsys):
-    model = compiled(Scored(SCORES["a tanh cap on a padded vocabulary"]))
+    model = compiled(Scored(SCORES["another cap on a padded vocabulary"]))
     model(*batch())
     assert bitsparse.report(model)["head"].count == 0
     assert f"as written, a chunk of tokens at a time: {__file__}:" in capsys.readouterr().out

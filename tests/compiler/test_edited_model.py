@@ -27,8 +27,8 @@ NO_MLP = {"MLP": 0, "projection": 2}  # its last layer is a projection and an ad
 IN_CHUNKS = {"head": 0, "chunked head": 1}
 BARE_QKV = {"qkv": 0, "part of qkv": 1}
 BARE_MLP = {"MLP": 0, "part of an MLP": 1}
-OF_BENCHMARKS = dict.fromkeys(["tanh_cap", "sigmoid_cap", "z_loss", "label_smoothing"], IN_CHUNKS)
-OF_BENCHMARKS |= dict.fromkeys(["rotary_tables", "narrow_k_and_v"], BARE_QKV)
+OF_BENCHMARKS = dict.fromkeys(["z_loss", "label_smoothing"], IN_CHUNKS)
+QKV_WITHOUT_NORM = {"qkv": 0, "qkv without its norm": 1}
 
 # Each edit, and the counts that it changes in a model of one block. No other test holds those that a kernel may learn.
 EDITS = {
@@ -64,7 +64,7 @@ EDITS = {
     ),
     "layer norm": (
         {"rms_norm(x) * self.gains": "rms_norm(x - x.mean(-1, keepdim=True)) + self.gains"},
-        {"embedding": 0, "qkv": 0} | IN_CHUNKS | BARE_MLP,
+        {"embedding": 0, "head": 0, "head without its norm": 1} | QKV_WITHOUT_NORM | BARE_MLP,
     ),
     **{name: (changes, OF_BENCHMARKS.get(name, {})) for name, changes in edits.EDITS.items()},
     "dropout": ({SECOND: "return x + F.dropout(self.mlp(self.norm2(x)), 0.3, self.training)"}, BARE_MLP),
@@ -72,7 +72,7 @@ EDITS = {
     "a norm changed in place": ({SECOND: "return x + self.mlp(self.norm2(x).mul_(2))"}, NO_MLP),
     "a layer without gradients": (
         {FIRST: "with torch.no_grad():\n            n = self.norm1(x)\n        x = x + self.attn(n)"},
-        {"qkv": 0},
+        QKV_WITHOUT_NORM,
     ),
     "the activation used twice": (
         {f"return self.proj({ACTIVATION})": f"h = {ACTIVATION}\n        return self.proj(h) * h.mean()"},

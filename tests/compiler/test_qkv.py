@@ -99,6 +99,45 @@ def test_either_order_either_layout_and_a_merged_matrix_get_the_kernel(steps, la
     assert counts(assert_plain_gradients(arranged(steps, layers))) == EVERY_PIECE
 
 
+def with_tables(self, dtype=torch.float32):
+    """They need not be the cosines and sines of anything."""
+    GPT.__init__(self, dtype)
+    self.register_buffer("tables", torch.randn(SEQ_LEN + 5, 1, HEAD))
+    self.tables[5] = 0
+
+
+def turn_back(a, b, cos, sin):
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+def turn_by_tables(self, a, b, _):
+    return turn_back(a, b, *self.tables[5:].chunk(2, -1))
+
+
+def with_one_head_of_k_and_v(self, dtype=torch.float32):
+    GPT.__init__(self, dtype)
+    self.k = nn.Linear(WIDTH, HEAD)
+    self.v = nn.Linear(WIDTH, HEAD)
+
+
+def attend_in_groups(self, q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+OTHER_FORMS = {
+    "tables": {"__init__": with_tables, "turn": turn_by_tables},
+    "the other direction": {"turn": lambda self, a, b, angles: turn_back(a, b, angles.cos(), angles.sin())},
+    "narrow k and v": {"__init__": with_one_head_of_k_and_v, "attend": attend_in_groups},
+    "a scale on each": {"attend": lambda self, q, k, v: GPT.attend(self, 1.2 * q, k / -2, v)},
+}
+
+
+@pytest.mark.parametrize("steps", ["NRT", "RNT"])
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_tables_scales_and_narrow_heads_get_the_kernel(name, steps):
+    assert counts(assert_plain_gradients(arranged(steps, **OTHER_FORMS[name]))) == EVERY_PIECE
+
+
 def test_a_view_that_needs_the_heads_first_still_works():
     def attend(self, q, k, v):
         q, k = (x.view(-1, SEQ_LEN, HEAD) for x in (q, k))
@@ -202,22 +241,13 @@ MERGED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("changes", "piece"),
-    [
-        (MERGED, "qkv"),
-        (edits.EDITS["rotary_before_norm"], "qkv"),
-        (edits.EDITS["rotary_tables"], "part of qkv"),
-        (edits.EDITS["narrow_k_and_v"], "part of qkv"),
-    ],
-    ids=["merged", "rotary before the norm", "tables", "narrow k and v"],
-)
-def test_in_bf16_the_recipes_gradients_are_as_good_as_plain(device, changes, piece):
-    recipe = edits.edited(changes)
+@pytest.mark.parametrize("name", ["merged", "rotary_before_norm", "rotary_tables", "narrow_k_and_v"])
+def test_in_bf16_the_recipes_gradients_are_as_good_as_plain(device, name):
+    recipe = edits.edited(MERGED if name == "merged" else edits.EDITS[name])
     truth = models.gradients(models.build(device, recipe).float(), rows=2, passes=2, plain=True)
     model = models.build(device, recipe)
     plain, ours = (models.gradients(model, rows=2, passes=2, plain=plain) for plain in (True, False))
-    assert counts(model)[piece] == 2
+    assert counts(model)["qkv"] == 2
     assert error(ours.pop("loss"), truth["loss"]) < 1e-3
     for name, grad in ours.items():
         assert error(grad, truth[name]) <= 1.5 * error(plain[name], truth[name]), name

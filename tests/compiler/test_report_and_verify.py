@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bitsparse
 from bitsparse import reference
-from bitsparse.compiler import tracing
+from bitsparse.compiler import tracing, verifying
 from bitsparse.compiler.models import runner_of
 
 
@@ -164,6 +164,35 @@ def test_verify_names_the_gradient_of_a_wrong_kernel(dtype, factor, monkeypatch,
     assert "WRONG" in next(line for line in printed.splitlines() if line.startswith("table.weight"))
     assert "FAILED" in printed
     assert not model.head.weight.any()
+
+
+def with_shares(self, dtype=torch.bfloat16):
+    GPT.__init__(self, dtype)
+    self.shares = nn.Parameter(torch.tensor([0.8, 0.3]))
+
+
+def mixing_block(self, x):
+    return GPT.block(self, self.shares[0] * x + self.shares[1] * x.flip(1))
+
+
+def test_verify_tells_a_scalars_bad_luck_from_a_wrong_kernel(monkeypatch):
+    model = compiled(variant(__init__=with_shares, block=mixing_block)())
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.ndim == 2 or parameter is model.shares)
+    batches = [batch(seed) for seed in range(8)]
+    assert all(bitsparse.verify(model, *inputs) for inputs in batches)
+    with monkeypatch.context() as once:
+        once.setattr(verifying, "_MOST_DRAWS", 1)
+        assert not all(bitsparse.verify(model, *inputs) for inputs in batches)
+
+    right = reference.mix_backward
+
+    def wrong(*args):
+        found = right(*args)
+        return found._replace(d_scalars=1.2 * found.d_scalars)
+
+    monkeypatch.setattr(reference, "mix_backward", wrong)
+    assert not bitsparse.verify(model, *batch()).errors["(small parameters)"].passes
 
 
 def test_verify_runs_a_random_model_in_eval_mode():

@@ -9,6 +9,7 @@ from bitsparse.fp8 import E4M3, E5M2, Scaled
 from bitsparse.kernels.hopper import fp8 as kernels
 from bitsparse.reference import fp8 as reference
 from bitsparse.reference.fp8 import Activation, shuffled
+from bitsparse.reference.head import Cap
 from bitsparse.reference.hidden import Up
 from bitsparse.storage.format import Tiles, new_index, new_store, tile_count
 
@@ -83,7 +84,9 @@ def test_the_stream():
 
 def test_the_head():
     up, targets = Up(whole(TOKENS, WIDTH), whole(HIDDEN, WIDTH), whole(HIDDEN, dtype=torch.bfloat16)), torch.arange(203)
-    hits, totals, left, left_shuffled = both("left_factor", up, 2.0 ** torch.randint(-5, 0, (TOKENS,)), targets, 15.0)
+    hits, totals, left, left_shuffled = both(
+        "left_factor", up, 2.0 ** torch.randint(-5, 0, (TOKENS,)), targets, Cap(15, 15)
+    )
     assert torch.equal(*hits) and error(*totals) < 1e-5
     assert (bits(left[0]) != bits(left[1])).float().mean() < 1e-3
     assert_transposed(left_shuffled[0], left[0])

@@ -13,7 +13,7 @@ from bitsparse.blocks import head, mlp
 from bitsparse.blocks.options import FP8, Options
 from bitsparse.compiler import reporting
 from bitsparse.compiler.models import runner_of
-from bitsparse.reference.lean import IGNORED, cap
+from bitsparse.reference.head import IGNORED, Cap
 from speedrun import validation
 from speedrun.hardware import memory
 
@@ -115,10 +115,10 @@ def test_the_head(device, spread):
 
     def recipe(x, weight, bias):
         logits = torch.rms_norm(x.float(), (128,), None, 1e-7) @ weight.T + bias
-        return torch.nn.functional.cross_entropy(cap(logits, 15.0), targets, reduction="sum")
+        return torch.nn.functional.cross_entropy(Cap(15, 15).of(logits), targets, reduction="sum")
 
     def lean(x, **parameters):
-        return head.loss(Options(head_chunk=200, fp8=FP8()), x, targets, 1e-7, 15.0, **parameters)[0]
+        return head.loss(Options(head_chunk=200, fp8=FP8()), x, targets, Cap(15, 15), 1e-7, **parameters)[0]
 
     found = []
     for run in lean, recipe:
@@ -136,7 +136,7 @@ def test_rounding_the_heads_weights_pushes_x_nowhere(device):
         x, row, targets = torch.randn(64, 128).bfloat16(), torch.randn(128), torch.randint(256, (64,))
     x[:, :64], row[64:] = 0, 0  # so that every logit is zero, and exact
     weight = row.repeat(256, 1).requires_grad_()
-    head.loss(Options(fp8=FP8()), x.requires_grad_(), targets, 1e-7, 15.0, weight=weight)[0].backward()
+    head.loss(Options(fp8=FP8()), x.requires_grad_(), targets, Cap(15, 15), 1e-7, weight=weight)[0].backward()
     assert x.grad.float().mean(0).norm() < 0.01 * row.norm()
 
 

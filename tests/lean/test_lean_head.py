@@ -8,21 +8,21 @@ from checks import error
 from bitsparse.blocks import head
 from bitsparse.blocks.options import Options
 from bitsparse.kernels.choice import kernel_path
-from bitsparse.reference.lean import IGNORED, cap
+from bitsparse.reference.head import IGNORED, Cap
 
 pytestmark = pytest.mark.gpu
 
 TOKENS, WIDTH, VOCABULARY = 4150, 128, 4160  # ragged against chunks, tiles and blocks
 
 
-def lean(x, weight, bias, targets, softcap):
-    return head.loss(Options(head_chunk=2060), x, targets, 1e-7, softcap, weight=weight, bias=bias)[0]
+def lean(x, weight, bias, targets, cap, padding):
+    return head.loss(Options(head_chunk=2060), x, targets, cap, 1e-7, padding, weight=weight, bias=bias)[0]
 
 
-def recipe(x, weight, bias, targets, softcap):
+def recipe(x, weight, bias, targets, cap, padding):
     x = F.rms_norm(x.float(), (WIDTH,), eps=1e-7).type_as(x)
-    logits = F.linear(x, weight.type_as(x), bias.type_as(x))
-    return F.cross_entropy(cap(logits.float(), softcap), targets, reduction="sum")
+    logits = F.linear(x, weight.type_as(x), bias.type_as(x))[:, : VOCABULARY - padding]
+    return F.cross_entropy(cap.of(logits.float()), targets, reduction="sum")
 
 
 def gradients(loss_of, *arguments):
@@ -31,22 +31,32 @@ def gradients(loss_of, *arguments):
     return loss.detach(), *torch.autograd.grad(loss, leaves)
 
 
-@pytest.mark.parametrize(
-    ("spread", "offset", "softcap"),
-    [(0, 0, 15.0), (3, 0, 15.0), (30, 0, 15.0), (3, 200, 60.0), (3, -200, 60.0)],
-    ids=["untrained", "typical", "confident", "largest totals", "smallest totals"],
-)
-def test_gradients_are_the_recipes(spread, offset, softcap, monkeypatch):
+CASES = {
+    "untrained": (0, 0, Cap(15.0, 15.0), 0),
+    "typical": (3, 0, Cap(15.0, 15.0), 0),
+    "confident": (30, 0, Cap(15.0, 15.0), 0),
+    "largest totals": (3, 200, Cap(60.0, 60.0), 0),
+    "smallest totals": (3, -200, Cap(60.0, 60.0), 0),
+    "tanh": (3, 0, Cap(15.0, 15.0, is_tanh=True), 0),
+    "tanh, confident": (30, 0, Cap(15.0, 15.0, is_tanh=True), 0),
+    "padding that weighs as much as a class": (3, -40, Cap(15.0, 15.0, is_tanh=True), 47),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients_are_the_recipes(name, monkeypatch):
+    spread, offset, cap, padding = CASES[name]
+    classes = VOCABULARY - padding
     if kernel_path(2060, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delattr(head, "_from_logits")
     torch.manual_seed(0)
     with torch.device("cuda"):
         x, weight = torch.randn(TOKENS, WIDTH).bfloat16(), torch.randn(VOCABULARY, WIDTH) * spread / WIDTH**0.5
-        bias, targets = torch.randn(VOCABULARY) * spread / 10 + offset, torch.randint(VOCABULARY, (TOKENS,))
-    targets[::2] = F.linear(x[::2].float(), weight, bias).argmax(1)  # where the two terms nearly cancel
-    targets[1], targets[3], targets[-1] = 0, IGNORED, VOCABULARY - 1
-    rest = weight, bias, targets, softcap
+        bias, targets = torch.randn(VOCABULARY) * spread / 10 + offset, torch.randint(classes, (TOKENS,))
+    targets[::2] = F.linear(x[::2].float(), weight, bias)[:, :classes].argmax(1)  # where the two terms nearly cancel
+    targets[1], targets[3], targets[-1] = 0, IGNORED, classes - 1
+    rest = weight, bias, targets, cap, padding
     truth, (loss, *ours) = gradients(recipe, x.float(), *rest)[1:], gradients(lean, x, *rest)
     plain_loss, *plain = gradients(recipe, x, *rest)
     assert error(loss, plain_loss) < 1e-4

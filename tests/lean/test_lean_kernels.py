@@ -4,8 +4,11 @@ from checks import INTERPRETING, KERNEL_DEVICE, error, needs_kernels
 
 from bitsparse import reference
 from bitsparse.kernels import choice
+from bitsparse.reference.head import IGNORED, Cap
 from bitsparse.reference.hidden import Hidden, Up
-from bitsparse.reference.lean import IGNORED, Heads, Layers
+from bitsparse.reference.lean import Layers, Mix
+from bitsparse.reference.lookup import Gated, Order
+from bitsparse.reference.rotary import Heads, Turning
 from bitsparse.storage.format import tile_grid
 
 if INTERPRETING:
@@ -55,36 +58,78 @@ def test_the_stream(draw):
     assert_same("add_to_stream", x, weight, draw(384), stream, like=x, parts=(1,))
     scales = reference.row_scales(reference.sum_squares(stream), 384, EPS).scales
     products = (x.float() * (stream.float() @ weight.float())).sum(1) * scales
+    parts = torch.stack([products / 4, 3 * products / 4])
+    assert_same("along", parts, scales, 384, like=parts)
     for d_stream in None, draw(tokens, 384):
-        arguments = x, weight.T.contiguous(), stream, scales, EPS, torch.stack([products / 4, 3 * products / 4])
+        arguments = x, weight.T.contiguous(), stream, reference.along(parts, scales, 384)
         assert_same("through_norm", *arguments, d_stream, like=x, parts=(1,))
 
 
+def test_scalars_on_the_stream(draw):
+    operands = Mix(draw(131, 200), draw(131, 200), *draw(2).float())
+    assert_same("mix", operands, like=operands.x)
+    for later in None, draw(131, 200):
+        assert_same("mix_backward", operands, draw(131, 200), later, like=operands.x, parts=(2, 3))
+
+
+@pytest.mark.parametrize(("width", "gates"), [(200, 0), (96, 3), (256, 1)])
+def test_embeddings(draw, width, gates):
+    # Runs of one token, and one over more chunks than a step adds up.
+    tokens = torch.cat([torch.randint(90, (333,)), torch.full((2200,), 7), torch.full((150,), 99)])
+    tokens = tokens[torch.randperm(len(tokens))].to(KERNEL_DEVICE)
+    x, before, results = draw(len(tokens), width), draw(100, width), []
+    gated = Gated(draw(100, width), draw(len(tokens), gates)) if gates else None
+    for backend in kernels, reference:
+        d_table = before.clone()
+        d_gates = backend.add_to_rows(d_table, Order.of(tokens), x, gated)
+        results.append((*d_table, *([d_gates] if gates else [])))
+    assert_close(*results, x)
+    if gates:
+        assert_same("add_gated_rows", x, tokens, gated, like=x)
+        assert_same("add_to_rows", None, Order.of(tokens), x, gated, like=x)
+
+
+ROTARIES = {
+    "angles": (Heads(128, 2, 2, 19, EPS), None),
+    "narrow, scaled, the norm last": (Heads(128, 3, 1, 19, EPS, False, 1.2, -0.5), torch.bfloat16),
+    "heads of 64": (Heads(64, 4, 2, 19, EPS, True, 1.2), torch.float32),
+    "heads that fill no tile": (Heads(32, 4, 2, 19, EPS, False), None),
+}
+
+
 @pytest.mark.parametrize("scale", [1, 3e-4])
-def test_rotary(draw, scale):
-    heads, tokens = Heads(torch.rand(64, device=KERNEL_DEVICE), 19, EPS), 18 * 19
-    up, scales = (
-        Up(draw(tokens, 40) * scale, draw(768, 40) / 6, draw(768) * scale / 4),
-        draw(tokens).float().abs() + 0.5,
-    )
-    assert_same("rotated_qkv", up, scales, heads, like=up.x)
-    kept, grads = reference.rotated_qkv(up, scales, heads), tuple(draw(3, tokens, 256))
-    assert_same("rotate_backward", *kept, up.bias, scales, heads, grads, like=up.x, parts=(1, 2))
+@pytest.mark.parametrize("name", ROTARIES)
+def test_rotary(draw, name, scale):
+    heads, table_dtype = ROTARIES[name]
+    tokens, half, outputs = 18 * heads.positions, heads.width // 2, sum(heads.counts) * heads.width
+    turning = Turning(torch.rand(half, device=KERNEL_DEVICE))
+    if table_dtype:
+        both = draw(heads.positions, heads.width).to(torch.float32 if INTERPRETING else table_dtype)
+        both[3] = 0
+        turning = Turning(None, both[:, :half], both[:, half:], direction=-1)
+    up = Up(draw(tokens, 40) * scale, draw(outputs, 40) / 6, draw(outputs) * scale / 4)
+    scales = draw(tokens).float().abs() + 0.5
+    assert_same("make_turns", turning, heads.positions, up.x.dtype, like=up.x)
+    turns = reference.make_turns(turning, heads.positions, up.x.dtype)
+    assert_same("rotated_qkv", up, scales, heads, turns, like=up.x)
+    kept = reference.rotated_qkv(up, scales, heads, turns)
+    grads = tuple(draw(tokens, count * heads.width) for count in heads.counts)
+    assert_same("rotate_backward", *kept, up.bias, scales, heads, turns, grads, like=up.x, parts=(1, 2))
 
 
 @pytest.mark.parametrize("fresh", [True, False])
 def test_folding_the_weights(draw, fresh):
     def layers():
-        tensors = [draw(*shape, dtype=torch.float32) for shape in ((200,), (40, 200), (40, 200), (40,))]
-        return Layers.of(*tensors, None)
+        shapes = (200,), (56, 200), (24, 200), (24, 200), (56,), None, (24,)
+        return Layers.of(*[shape and draw(*shape, dtype=torch.float32) for shape in shapes])
 
     parameters, grads, like = layers(), layers(), draw(1)
     assert_same("fold", parameters, like.dtype, like=like)
-    d_folded, d_bias, results = draw(80, 200).float(), draw(150, 80).float(), []
+    d_folded, d_bias, results = draw(104, 200).float(), draw(300, 104).float(), []
     for backend in kernels, reference:
-        own = [grad.clone() for grad in grads.flat[:-1]]
-        backend.unfold(d_folded, d_bias, parameters, Layers.of(*own, None), fresh)
-        results.append(own)
+        own = [None if grad is None else grad.clone() for grad in grads.flat]
+        backend.unfold(d_folded, d_bias, parameters, Layers.of(*own), fresh)
+        results.append([grad for grad in own if grad is not None])
     assert_close(*results, d_folded)
 
 
@@ -100,15 +145,16 @@ def test_the_dense_activation(draw, squared):
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(67, 2100)] + [(2090, 4160)] * (not INTERPRETING))
-def test_head(draw, tokens, vocabulary):
+@pytest.mark.parametrize("cap", [Cap(15.0, 15.0), Cap(11.5, 15.0, 5.0, is_tanh=True)], ids=["root", "tanh"])
+def test_head(draw, tokens, vocabulary, cap):
     # Whole numbers, so that every matmul is exact.
     x, weight, bias = ((2 * t).round() for t in (draw(tokens, 24), draw(vocabulary, 24), draw(vocabulary)))
-    assert_same("logits_and_totals", x, weight, bias, 15.0, like=x.float())
+    assert_same("logits_and_totals", x, weight, bias, cap, like=x.float())
     targets, results = torch.randint(vocabulary, (tokens,), device=KERNEL_DEVICE), []
     targets[3] = IGNORED
     for backend in kernels, reference:
-        logits, totals = reference.logits_and_totals(x, weight, bias, 15.0)
-        results.append((backend.differentiate_logits(logits, targets, totals, 15.0), logits))
+        logits, totals = reference.logits_and_totals(x, weight, bias, cap)
+        results.append((backend.differentiate_logits(logits, targets, totals, cap), logits))
     assert_close(*results, x)
 
 

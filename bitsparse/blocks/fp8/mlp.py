@@ -105,7 +105,8 @@ class MLP(torch.autograd.Function):
                 dz_scale = dz_scale * unit
 
             d_w_down = _product(ctx.down_layer, dy8_t, Scaled(h_t, activate(unit, call.squared)))
-            d_down = gradients.of_product(ctx.down_layer, d_w_down, sums.receive(ctx, grad), call.add_to_grad)
+            dy_sums = sums.receive(ctx, grad, ctx.down_layer)
+            d_down = gradients.of_product(ctx.down_layer, d_w_down, dy_sums, call.add_to_grad)
             d_w_up = _product(ctx.up_layer, Scaled(dz_t, dz_scale), x8_t)
             d_b_up = dz_sums.sum(0, keepdim=True) * dz_scale
             d_up = gradients.of_product(ctx.up_layer, d_w_up, d_b_up, call.add_to_grad)

@@ -1,23 +1,29 @@
 """The back end of a Hopper GPU. A step takes the portable kernel where its shapes do not suit the Hopper one."""
 
-# ruff: noqa: F401  (these are the members of `interface.Kernels`)
+# ruff: noqa: F401, F811  (these are the members of `interface.Kernels`)
 
 from torch import Tensor
 
+from ...reference.head import Cap
 from ...reference.hidden import Hidden, Up
-from ...reference.lean import Heads
+from ...reference.rotary import Heads
 from ...storage.format import Tiles
 from .. import portable
 from ..choice import fuses, suits_hopper_tiles
 from ..interface import FusedKernels
 from ..portable import (
+    add_gated_rows,
     add_product,
+    add_to_rows,
     along,
     combine,
     differentiate_logits,
     differentiate_routed,
     drop,
     fold,
+    make_turns,
+    mix,
+    mix_backward,
     normalize,
     normalize_backward,
     recompute_and_differentiate,
@@ -28,11 +34,9 @@ from ..portable import (
     sum_squares,
     unfold,
 )
-from . import fp8, head, lean
+from . import fp8, head, lean, rotary
 from . import fused as epilogues
 from . import tiles as warp_tiles
-
-_FUSED_HEAD_WIDTH = 128  # the rotary's epilogue takes a head as two tiles
 
 
 def fused(x: Tensor, weight: Tensor) -> FusedKernels | None:
@@ -74,20 +78,16 @@ def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tu
     return step(x, weight, bias, stream)
 
 
-def through_norm(
-    u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if fuses(u, weight):
-        return lean.through_norm(u, weight, x, along(products, scales, x.size(1)), d_stream)
-    return portable.through_norm(u, weight, x, scales, eps, products, d_stream)
+def through_norm(u: Tensor, weight: Tensor, x: Tensor, along: Tensor, d_stream: Tensor | None) -> tuple[Tensor, Tensor]:
+    step = lean.through_norm if fuses(u, weight) else portable.through_norm
+    return step(u, weight, x, along, d_stream)
 
 
-def rotated_qkv(up: Up, scales: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
-    suits = heads.width == _FUSED_HEAD_WIDTH and fuses(up.x, up.weight)
-    step = lean.rotated_qkv if suits else portable.rotated_qkv
-    return step(up, scales, heads)
+def rotated_qkv(up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> tuple[Tensor, Tensor]:
+    step = rotary.rotated_qkv if rotary.suits(heads) and fuses(up.x, up.weight) else portable.rotated_qkv
+    return step(up, scales, heads, turns)
 
 
-def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
+def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:
     step = head.logits_and_totals if fuses(x, weight) else portable.logits_and_totals
-    return step(x, weight, bias, softcap)
+    return step(x, weight, bias, cap)

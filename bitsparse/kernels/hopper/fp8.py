@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...reference.fp8 import Activation, HiddenGradient, Layout, Targets, gradient_unit, span
+from ...reference.head import Cap
 from ...reference.hidden import Up
 from ...reference.scaled import E4M3, E5M2, Scaled
 from ...storage.format import MISSED, Tiles, tile_grid
@@ -252,10 +253,10 @@ def _accumulate(tile: Tile, operands: _Sum) -> None:
         tiles.add_quad(operands.total, tile, ptx.widen_quad(tiles.staged_quad(tile, q), gl.bfloat16), q)
 
 
-def left_factor(up: Up, scales: Tensor, targets: Tensor, softcap: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def left_factor(up: Up, scales: Tensor, targets: Tensor, cap: Cap) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     left, hits = up.x.new_empty(len(up.x), len(up.weight), dtype=E5M2), torch.empty_like(scales)
     outputs = head.Outputs(left, _transposed(left, E5M2), hits)
-    return hits, head.multiply(up, softcap, outputs, targets, scales), left, outputs.transposed  # type: ignore[return-value]
+    return hits, head.multiply(up, cap, outputs, targets, scales), left, outputs.transposed  # type: ignore[return-value]
 
 
 def add_product(total: Tensor, a: Tensor, b: Scaled) -> None:

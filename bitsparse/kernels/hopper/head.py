@@ -1,8 +1,8 @@
 """The head on Hopper, with no pass over the logits outside its matmuls.
 
-With c the cap and e = exp(c z / sqrt(z² + c²)), the gradient of a token's logit z is
+With e = exp(cap(z)), the gradient of a token's logit z is
 
-    (e - total, at the target) / (z² + c²)^1.5  ×  c³ / total
+    (e - total, at the target) · slope(z)  ×  1 / total
     (e, elsewhere)
 
 The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
@@ -19,12 +19,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...reference.head import IGNORED, Cap, HeadResults, Walk, columns_of
 from ...reference.hidden import Up
-from ...reference.lean import IGNORED, HeadResults, columns_of
 from ...storage.format import aligned
 from ..matmul import Epilogue, matmul, ptx, tiles
 from ..matmul.tiles import Tile
-from ..portable.head import add_product, capped_exp
+from ..portable.head import add_product, as_constants, capped_exp, slope_unit
 from ..portable.norm import load_wide
 
 _IGNORED = tl.constexpr(IGNORED)
@@ -34,7 +34,7 @@ _SUMMED_TOKENS = tl.constexpr(32)
 
 class Outputs(NamedTuple):
     out: Tensor  # the left factor if there are targets, or else the logits
-    transposed: Tensor | None = None  # in FP8, where both are e5m2 and the left factor includes c³
+    transposed: Tensor | None = None  # in FP8, where both are e5m2 and the left factor includes the slope's unit
     hits: Tensor | None = None  # each token's logit for its target
 
 
@@ -44,13 +44,12 @@ class _Softmax(NamedTuple):
     hits: Tensor | None
     totals: Tensor  # in parts
     targets: Tensor | None
-    SOFTCAP: gl.constexpr
+    cap: Cap
 
 
 @gluon.jit
 def _softmax(tile: Tile, operands: _Softmax) -> None:
     DTYPE: gl.constexpr = operands.out.dtype.element_ty if operands.transposed is None else gl.bfloat16
-    CUBE: gl.constexpr = operands.SOFTCAP * operands.SOFTCAP * operands.SOFTCAP
     top, own_rows = tile.row & -64, (ptx.lane(), ptx.lane() + 32)
     if operands.targets is not None:
         # Each lane also looks for the targets of two rows. Those loads are answered while it works on its quads.
@@ -62,10 +61,9 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
         for q in gl.static_range(4 * band, 4 * band + 4):
             logits, total, left = ptx.widen_quad(quads[q], DTYPE), gl.to_tensor(0.0), ()
             for j in gl.static_range(8):
-                e, root = capped_exp(logits[j], operands.SOFTCAP)
+                e, slope = capped_exp(logits[j], operands.cap)
                 total += e
-                cube = root * root * root
-                left += (e * (cube if operands.transposed is None else cube * CUBE),)
+                left += (e * (slope if operands.transposed is None else slope * slope_unit(operands.cap)),)
             if operands.transposed is not None:
                 results += (ptx.narrow_to_fp8(left, "e5m2"),)
             else:
@@ -92,23 +90,21 @@ def sum_parts_kernel(parts: tl.tensor, sums: tl.tensor, tokens: tl.tensor, PARTS
     tl.store(sums + token, tl.sum(total, 0), mask=token < tokens)
 
 
-def multiply(
-    up: Up, softcap: float, outputs: Outputs, targets: Tensor | None = None, scales: Tensor | None = None
-) -> Tensor:
+def multiply(up: Up, cap: Cap, outputs: Outputs, targets: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
     """Fills the outputs, and returns each softmax's total."""
     x, weight, bias = up
     assert bias is not None
     totals = x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
-    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, gl.constexpr(softcap)))
+    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, as_constants(cap)))
     matmul(aligned(x), weight, epilogue, b_by_rows=True, row_scales=scales, bias=bias, dtype=bias.dtype)
     sums = totals.new_empty(len(x))
     sum_parts_kernel[(-(-len(x) // _SUMMED_TOKENS.value),)](totals, sums, len(x), len(totals))
     return sums
 
 
-def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
+def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:
     logits = x.new_empty(len(x), len(weight))
-    return logits, multiply(Up(x, weight, bias), softcap, Outputs(logits))
+    return logits, multiply(Up(x, weight, bias), cap, Outputs(logits))
 
 
 @triton.jit
@@ -123,13 +119,13 @@ def right_factor_kernel(
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    cap: Cap,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     total = tl.load(totals + token)
-    e, root = capped_exp(tl.load(hits + token), SOFTCAP)
-    tl.store(at_target + token, (e - total) * (root * root * root))
-    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, SOFTCAP * SOFTCAP * SOFTCAP / total)
+    e, slope = capped_exp(tl.load(hits + token), cap)
+    tl.store(at_target + token, (e - total) * slope)
+    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, slope_unit(cap) / total)
     tl.store(factors + token, factor)
     inputs = tl.where(column == WIDTH, 1.0, load_wide(x + token * WIDTH + column, column < WIDTH)) * factor
     # The bias's second input is what rounding takes from its first.
@@ -137,30 +133,37 @@ def right_factor_kernel(
     tl.store(folded + token * INPUTS + column, inputs, mask=column < INPUTS)
 
 
-def factorize(
-    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _inputs(x: Tensor, walk: Walk) -> int:
+    return x.size(1) + (_EXTRA_INPUTS if walk.trains_bias else 0)
+
+
+def factorize(up: Up, targets: Tensor, walk: Walk) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The targets' logits, the totals, both factors, and x with its extra inputs times the right factor."""
-    (tokens, width), inputs = x.shape, x.size(1) + _EXTRA_INPUTS
-    at_target, folded = x.new_empty(tokens, 1), x.new_empty(tokens, inputs)
-    hits, right = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
-    left = x.new_empty(tokens, len(weight))
-    totals = multiply(Up(x, weight, bias), softcap, Outputs(left, hits=hits), targets)
-    sizes = width, inputs, triton.next_power_of_2(inputs)
-    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *sizes, softcap)
+    x = up.x
+    tokens, width = x.shape
+    inputs = _inputs(x, walk)
+    left = x.new_empty(tokens, len(up.weight))
+    hits = x.new_empty(tokens, dtype=torch.float32)
+    totals = multiply(up, walk.cap, Outputs(left, hits=hits), targets)
+    if walk.padding:
+        totals -= walk.excess
+    at_target = x.new_empty(tokens, 1)
+    right = torch.empty_like(hits)
+    folded = x.new_empty(tokens, inputs)
+    constants = width, inputs, triton.next_power_of_2(inputs), as_constants(walk.cap)
+    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *constants)
     left.scatter_(1, columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
     return hits, totals, left, right, folded
 
 
-def differentiate_head(up: Up, targets: Tensor, softcap: float, chunks: list[slice], trained: bool) -> HeadResults:
-    """x becomes its own gradient, but for the right factor. Only a `trained` head gets its parameters' gradients."""
-    x, weight, bias = up
-    assert bias is not None
+def differentiate_head(up: Up, targets: Tensor, walk: Walk) -> HeadResults:
+    """x becomes its own gradient, but for the right factor. The bias gets a gradient only if the weight does."""
+    x, weight, _ = up
     width = x.size(1)
-    sums = x.new_empty(len(weight), width + _EXTRA_INPUTS, dtype=torch.float32) if trained else None
+    sums = x.new_empty(len(weight), _inputs(x, walk), dtype=torch.float32) if walk.trains_weight else None
     per_chunk = []
-    for chunk in chunks:
-        target_logits, totals, left, right, folded = factorize(x[chunk], weight, bias, targets[chunk], softcap)
+    for chunk in walk.chunks:
+        target_logits, totals, left, right, folded = factorize(up._replace(x=x[chunk]), targets[chunk], walk)
         per_chunk.append((target_logits, totals, right))
         torch.mm(left, weight, out=x[chunk])
         if sums is not None:
@@ -169,4 +172,5 @@ def differentiate_head(up: Up, targets: Tensor, softcap: float, chunks: list[sli
     target_logits, totals, right = map(torch.cat, zip(*per_chunk, strict=True))
     if sums is None:
         return HeadResults(target_logits, totals, right, None, None)
-    return HeadResults(target_logits, totals, right, sums[:, :width], sums[:, width] + sums[:, width + 1])
+    d_bias = sums[:, width] + sums[:, width + 1] if walk.trains_bias else None
+    return HeadResults(target_logits, totals, right, sums[:, :width], d_bias)

@@ -102,12 +102,17 @@ def _transpose_bytes(words: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def staged_quad(tile: Tile, QUAD: gl.constexpr) -> ptx.Quad:
-    """The stage has rows of 128 bytes, their units swizzled by the row."""
+def staged_unit(tile: Tile, unit: gl.tensor, QUAD: gl.constexpr) -> ptx.Quad:
+    """Any eight values of one of this lane's rows. The stage has rows of 128 bytes, their units swizzled by the row."""
     ROW: gl.constexpr = QUAD // 4 * 16 + QUAD % 4
     row = (ptx.lane() >> 3) * 4 + QUAD % 4
-    unit = (ptx.lane() ^ row) & 7
-    return ptx.load_shared_quad(tile.stage + row * 128 + unit * 16 + QUAD // 4 * 2048, ROW < tile.rows - tile.row)
+    swizzled = (unit ^ row) & 7
+    return ptx.load_shared_quad(tile.stage + row * 128 + swizzled * 16 + QUAD // 4 * 2048, ROW < tile.rows - tile.row)
+
+
+@gluon.jit
+def staged_quad(tile: Tile, QUAD: gl.constexpr) -> ptx.Quad:
+    return staged_unit(tile, ptx.lane(), QUAD)
 
 
 @gluon.jit

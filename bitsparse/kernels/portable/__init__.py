@@ -10,10 +10,12 @@ from ...reference import fused
 from . import fp8
 from .dropout import drop
 from .head import add_product, differentiate_logits, logits_and_totals
+from .lookup import add_gated_rows, add_to_rows
+from .mix import mix, mix_backward
 from .mlp import activate, differentiate
 from .norm import add_to_stream, along, normalize, normalize_backward, row_scales, sum_squares, through_norm
 from .recompute_fp8 import recompute_e4m3
-from .rotary import rotate_backward, rotated_qkv
+from .rotary import make_turns, rotate_backward, rotated_qkv
 from .routed import combine, differentiate_routed, recompute_routed
 from .tiles import activate_and_pack, pack, recompute_and_differentiate, unpack, unpack_and_differentiate
 from .weights import fold, unfold

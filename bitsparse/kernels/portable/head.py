@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...reference.head import Cap
 from .norm import load_wide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -14,20 +15,39 @@ _ROWS = tl.constexpr(2)
 _STEPS = tl.constexpr(32)
 
 
-@triton.jit
-def capped_exp(z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tuple:
-    """exp(cap * z / sqrt(z² + cap²)), and 1 / sqrt(z² + cap²)."""
-    inverse = tl.rsqrt(z * z + SOFTCAP * SOFTCAP)
-    return tl.exp2(z * inverse * (SOFTCAP * LOG2_E)), inverse
+def as_constants(cap: Cap) -> Cap:
+    return Cap._make(map(tl.constexpr, cap))
 
 
 @triton.jit
-def totals_kernel(logits: tl.tensor, totals: tl.tensor, VOCABULARY: tl.constexpr, SOFTCAP: tl.constexpr) -> None:
+def capped_exp(z: tl.tensor, cap: Cap) -> tl.tuple:
+    """exp(cap(z)), and the cap's slope in units of `slope_unit`."""
+    if cap.shift != 0:
+        z += cap.shift
+    if cap.is_tanh:
+        root = tl.rsqrt(1 + tl.exp2(z * (-2 * LOG2_E / cap.width)))  # quicker than a division
+        sigmoid = root * root
+        e = tl.exp2(sigmoid * (2 * cap.limit * LOG2_E) - cap.limit * LOG2_E)
+        slope = sigmoid - sigmoid * sigmoid
+    else:
+        root = tl.rsqrt(z * z + cap.width * cap.width)
+        e = tl.exp2(z * root * (cap.limit * LOG2_E))
+        slope = root * root * root
+    return e, slope
+
+
+@triton.jit
+def slope_unit(cap: Cap) -> tl.tensor:
+    return 4 * cap.limit / cap.width if cap.is_tanh else cap.limit * cap.width * cap.width
+
+
+@triton.jit
+def totals_kernel(logits: tl.tensor, totals: tl.tensor, VOCABULARY: tl.constexpr, cap: Cap) -> None:
     token = tl.program_id(0).to(tl.int64)
     total = tl.zeros((_COLUMNS,), tl.float32)
     for first in range(0, VOCABULARY, _COLUMNS):
         column = first + tl.arange(0, _COLUMNS)
-        weight, _ = capped_exp(load_wide(logits + token * VOCABULARY + column, column < VOCABULARY), SOFTCAP)
+        weight, _ = capped_exp(load_wide(logits + token * VOCABULARY + column, column < VOCABULARY), cap)
         total += tl.where(column < VOCABULARY, weight, 0.0)
     tl.store(totals + token, tl.sum(total))
 
@@ -40,36 +60,36 @@ def logit_gradient_kernel(
     sums: tl.tensor,
     tokens: tl.int64,
     VOCABULARY: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    cap: Cap,
 ) -> None:
     column, band = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS), tl.program_id(1).to(tl.int64)
     column_sums = tl.zeros((_ROWS, _COLUMNS), tl.float32)
     for step in range(_STEPS):
         token = (band * _STEPS + step) * _ROWS + tl.arange(0, _ROWS)[:, None]
         at, inside = logits + token * VOCABULARY + column[None, :], (token < tokens) & (column < VOCABULARY)[None, :]
-        weight, inverse = capped_exp(load_wide(at, inside), SOFTCAP)
+        weight, slope = capped_exp(load_wide(at, inside), cap)
         # A row that is ignored, or past the end, has no probability and no target.
         target = tl.load(targets + token, mask=token < tokens, other=-1).to(tl.int32)
         share = 1 / tl.load(totals + token, mask=target >= 0, other=float("inf"))
         d_capped = weight * share - (column[None, :] == target).to(tl.float32)
-        inverse *= SOFTCAP
-        grad = d_capped * (inverse * inverse * inverse)  # the cap's slope is cap³ / (z² + cap²)^1.5
+        grad = d_capped * (slope * slope_unit(cap))
         tl.store(at, grad, mask=inside)
         column_sums += grad
     tl.store(sums + band * VOCABULARY + column, tl.sum(column_sums, 0), mask=column < VOCABULARY)
 
 
-def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
+def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:
     logits, totals = F.linear(x, weight, bias), x.new_empty(len(x), dtype=torch.float32)
-    totals_kernel[(len(x),)](logits, totals, len(weight), softcap)
+    totals_kernel[(len(x),)](logits, totals, len(weight), as_constants(cap))
     return logits, totals
 
 
-def differentiate_logits(logits: Tensor, targets: Tensor, totals: Tensor, softcap: float) -> Tensor:
+def differentiate_logits(logits: Tensor, targets: Tensor, totals: Tensor, cap: Cap) -> Tensor:
     tokens, vocabulary = logits.shape
     sums = totals.new_empty(triton.cdiv(tokens, _ROWS.value * _STEPS.value), vocabulary)
     grid = triton.cdiv(vocabulary, _COLUMNS.value), len(sums)
-    logit_gradient_kernel[grid](logits, targets.contiguous(), totals, sums, tokens, vocabulary, softcap, num_warps=8)
+    tensors = logits, targets.contiguous(), totals, sums
+    logit_gradient_kernel[grid](*tensors, tokens, vocabulary, as_constants(cap), num_warps=8)
     return sums.sum(0)
 
 

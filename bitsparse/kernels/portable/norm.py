@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ...reference.lean import Scales
 
-_ROWS = tl.constexpr(2)
-_BACKWARD_STEPS = tl.constexpr(32)
+ROWS = tl.constexpr(2)
+BACKWARD_STEPS = tl.constexpr(32)
 _TOKENS = tl.constexpr(128)
 
 
 @triton.jit
-def _rows(block: tl.tensor, rows: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    row = block.to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
+def own_rows(block: tl.tensor, rows: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return row, row * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :]
 
 
@@ -35,7 +35,7 @@ def normalize_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.arange(0, COLUMNS)
-    _, at, inside = _rows(tl.program_id(0), rows, column, WIDTH)
+    _, at, inside = own_rows(tl.program_id(0), rows, column, WIDTH)
     values = load_wide(x + at, inside)
     gain = 1.0 if gains is None else load_wide(gains + column, column < WIDTH)[None, :]
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
@@ -56,28 +56,49 @@ def normalize_backward_kernel(
     rows: tl.int64,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SCALED: tl.constexpr,  # d_normed is already multiplied by each row's scale
 ) -> None:
     column = tl.arange(0, COLUMNS)
     gain = 1.0 if gains is None else load_wide(gains + column, column < WIDTH)[None, :]
-    d_gain, dx_sum = tl.zeros((_ROWS, COLUMNS), tl.float32), tl.zeros((_ROWS, COLUMNS), tl.float32)
+    d_gain, dx_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     # Wide rows would not fit three times in the shared memory of a small card.
-    for step in tl.range(_BACKWARD_STEPS, num_stages=3 if COLUMNS <= 1024 else 1):
-        row, at, inside = _rows(tl.program_id(0) * _BACKWARD_STEPS + step, rows, column, WIDTH)
+    for step in tl.range(BACKWARD_STEPS, num_stages=3 if COLUMNS <= 1024 else 1):
+        row, at, inside = own_rows(tl.program_id(0) * BACKWARD_STEPS + step, rows, column, WIDTH)
         x, dy = load_wide(stream + at, inside), load_wide(d_normed + at, inside)
         if factors is not None:
             dy *= load_wide(factors + row, row < rows)
         result = 0.0 if d_stream is None else load_wide(d_stream + at, inside)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
         unit, d_unit = x * scale, dy * gain
-        result += (d_unit - unit * (tl.sum(d_unit * unit, 1, keep_dims=True) / WIDTH)) * (1.0 if SCALED else scale)
+        result += (d_unit - unit * (tl.sum(d_unit * unit, 1, keep_dims=True) / WIDTH)) * scale
         tl.store(dx + at, result, mask=inside)
         d_gain += dy * unit
         dx_sum += result
     part = tl.program_id(0).to(tl.int64) * WIDTH + column
     tl.store(dx_sums + part, tl.sum(dx_sum, 0), mask=column < WIDTH)
-    if d_gains is not None:
-        tl.store(d_gains + part, tl.sum(d_gain, 0), mask=column < WIDTH)
+    tl.store(d_gains + part, tl.sum(d_gain, 0), mask=column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def through_norm_kernel(
+    dx: tl.tensor,  # which holds the matmul's product at first
+    x: tl.tensor,
+    along: tl.tensor,
+    d_stream: tl.tensor,
+    dx_sums: tl.tensor,
+    rows: tl.int64,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in tl.range(BACKWARD_STEPS, num_stages=3 if COLUMNS <= 1024 else 1):
+        row, at, inside = own_rows(tl.program_id(0) * BACKWARD_STEPS + step, rows, column, WIDTH)
+        result = load_wide(dx + at, inside) - load_wide(x + at, inside) * load_wide(along + row, row < rows)
+        if d_stream is not None:
+            result += load_wide(d_stream + at, inside)
+        tl.store(dx + at, result, mask=inside)
+        sums += result
+    tl.store(dx_sums + tl.program_id(0).to(tl.int64) * WIDTH + column, tl.sum(sums, 0), mask=column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -85,7 +106,7 @@ def squares_kernel(
     x: tl.tensor, stream: tl.tensor, squares: tl.tensor, rows: tl.int64, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Adds the stream to x first, if there is one."""
-    row, at, inside = _rows(tl.program_id(0), rows, tl.arange(0, COLUMNS), WIDTH)
+    row, at, inside = own_rows(tl.program_id(0), rows, tl.arange(0, COLUMNS), WIDTH)
     values = load_wide(x + at, inside)
     if stream is not None:
         rounded = (values + load_wide(stream + at, inside)).to(x.dtype.element_ty)
@@ -127,7 +148,7 @@ def along_kernel(
 
 def normalize(x: Tensor, gains: Tensor | None, eps: float) -> Tensor:
     normed = torch.empty_like(x)
-    normalize_kernel[(-(-len(x) // _ROWS.value),)](x, gains, normed, eps, *x.shape, **_launch(x))
+    normalize_kernel[(-(-len(x) // ROWS.value),)](x, gains, normed, eps, *x.shape, **launch_for(x))
     return normed
 
 
@@ -138,18 +159,17 @@ def normalize_backward(
     d_normed: Tensor,
     d_stream: Tensor | None = None,
     factors: Tensor | None = None,
-    scaled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx, parts = torch.empty_like(x), -(-len(x) // (_ROWS.value * _BACKWARD_STEPS.value))
+    dx, parts = torch.empty_like(x), -(-len(x) // (ROWS.value * BACKWARD_STEPS.value))
     dx_sums, d_gains = (x.new_empty(parts, x.size(1), dtype=torch.float32) for _ in range(2))
-    tensors = x, gains, d_normed, d_stream, factors, dx, dx_sums, None if scaled else d_gains
-    normalize_backward_kernel[(parts,)](*tensors, eps, *x.shape, SCALED=scaled, **_launch(x))
+    tensors = x, gains, d_normed, d_stream, factors, dx, dx_sums, d_gains
+    normalize_backward_kernel[(parts,)](*tensors, eps, *x.shape, **launch_for(x))
     return dx, dx_sums, d_gains
 
 
 def sum_squares(x: Tensor, stream: Tensor | None = None) -> Tensor:
     squares = x.new_empty(1, len(x), dtype=torch.float32)
-    squares_kernel[(-(-len(x) // _ROWS.value),)](x, stream, squares, *x.shape, **_launch(x))
+    squares_kernel[(-(-len(x) // ROWS.value),)](x, stream, squares, *x.shape, **launch_for(x))
     return squares
 
 
@@ -172,13 +192,13 @@ def along(products: Tensor, scales: Tensor, width: int) -> Tensor:
     return result
 
 
-def through_norm(
-    u: Tensor, weight: Tensor, x: Tensor, scales: Tensor, eps: float, products: Tensor, d_stream: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    # A pass that has whole rows finds the inner product for itself.
-    return normalize_backward(x, None, eps, u @ weight, d_stream, scaled=True)[:2]
+def through_norm(u: Tensor, weight: Tensor, x: Tensor, along: Tensor, d_stream: Tensor | None) -> tuple[Tensor, Tensor]:
+    dx = u @ weight
+    dx_sums = along.new_empty(triton.cdiv(len(x), ROWS.value * BACKWARD_STEPS.value), x.size(1))
+    through_norm_kernel[(len(dx_sums),)](dx, x, along, d_stream, dx_sums, *x.shape, **launch_for(x))
+    return dx, dx_sums
 
 
-def _launch(x: Tensor) -> dict[str, int]:
+def launch_for(x: Tensor) -> dict[str, int]:
     columns = triton.next_power_of_2(x.size(1))
     return {"COLUMNS": columns, "num_warps": max(4, min(16, columns // 256))}

@@ -1,4 +1,4 @@
-"""From fp32 parameters to a matmul's operands, and from its product to their gradients, each in one launch."""
+"""From fp32 parameters to a matmul's operands, and from its product to their gradients."""
 
 import torch
 import triton
@@ -10,70 +10,118 @@ from .norm import load_wide
 
 _ROWS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
+_SUMMED_COLUMNS = tl.constexpr(16)
+_SUMMED_PARTS = tl.constexpr(256)
 
 
 @triton.jit
-def _own_part(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    row, column = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    at = row[:, None].to(tl.int64) * WIDTH + column[None, :]
-    return row, column, at, (row < ROWS)[:, None] & (column < WIDTH)[None, :]
+def _own_part(WIDTH: tl.constexpr) -> tl.tuple:
+    row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
+    column = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    return row, column, row[:, None].to(tl.int64) * WIDTH + column[None, :]
 
 
 @triton.jit
-def fold_kernel(layers: Layers, weight: tl.tensor, bias: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    row, column, at, inside = _own_part(ROWS, WIDTH)
+def fold_kernel(layers: Layers, weight: tl.tensor, bias: tl.tensor, heights: tl.tuple, WIDTH: tl.constexpr) -> None:
+    row, column, at = _own_part(WIDTH)
     gains = 1.0 if layers.gains is None else load_wide(layers.gains + column, column < WIDTH)[None, :]
     for i in tl.static_range(len(layers.weights)):
-        tl.store(weight + i * ROWS * WIDTH + at, load_wide(layers.weights[i] + at, inside) * gains, mask=inside)
+        inside = (row < heights[i])[:, None] & (column < WIDTH)[None, :]
+        tl.store(weight + at, load_wide(layers.weights[i] + at, inside) * gains, mask=inside)
         if tl.program_id(1) == 0:
-            own = 0.0 if layers.biases[i] is None else load_wide(layers.biases[i] + row, row < ROWS)
-            tl.store(bias + i * ROWS + row, own, mask=row < ROWS)
+            own = 0.0 if layers.biases[i] is None else load_wide(layers.biases[i] + row, row < heights[i])
+            tl.store(bias + row, own, mask=row < heights[i])
+        weight += heights[i] * WIDTH
+        bias += heights[i]
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit
 def unfold_kernel(
     d_folded: tl.tensor,
-    d_bias: tl.tensor,
-    parts: tl.int32,
+    d_gains: tl.tensor,  # in parts, one for each row of programs
     layers: Layers,
     grads: Layers,
-    ROWS: tl.constexpr,
+    heights: tl.tuple,
     WIDTH: tl.constexpr,
     FRESH: tl.constexpr,
 ) -> None:
-    COUNT: tl.constexpr = len(layers.weights)
-    row, column, at, inside = _own_part(ROWS, WIDTH)
-    d_gains = tl.zeros((_ROWS, _COLUMNS), tl.float32)
-    for i in tl.static_range(COUNT):
-        grad = load_wide(d_folded + i * ROWS * WIDTH + at, inside)
+    row, column, at = _own_part(WIDTH)
+    products = tl.zeros((_ROWS, _COLUMNS), tl.float32)
+    for i in tl.static_range(len(layers.weights)):
+        inside = (row < heights[i])[:, None] & (column < WIDTH)[None, :]
+        grad = load_wide(d_folded + at, inside)
         if layers.gains is not None:
-            d_gains += grad * load_wide(layers.weights[i] + at, inside)
+            products += grad * load_wide(layers.weights[i] + at, inside)
             grad *= load_wide(layers.gains + column, column < WIDTH)[None, :]
         if not FRESH:
             grad += tl.load(grads.weights[i] + at, mask=inside)
         tl.store(grads.weights[i] + at, grad, mask=inside)
-        if grads.biases[i] is not None:  # the programs of a row share out the parts
-            total = tl.zeros((64, _ROWS), tl.float32)
-            for first in range(tl.program_id(1) * 64, parts, tl.num_programs(1) * 64):
-                part = first + tl.arange(0, 64)[:, None].to(tl.int64)
-                total += load_wide(d_bias + (part * COUNT + i) * ROWS + row, (part < parts) & (row < ROWS))
-            tl.atomic_add(grads.biases[i] + row, tl.sum(total, 0), mask=row < ROWS, sem="relaxed")
+        d_folded += heights[i] * WIDTH
     if layers.gains is not None:
-        tl.atomic_add(grads.gains + column, tl.sum(d_gains, 0), mask=column < WIDTH, sem="relaxed")
+        tl.store(d_gains + tl.program_id(0) * WIDTH + column, tl.sum(products, 0), mask=column < WIDTH)
+
+
+@triton.jit
+def _add_up(
+    grad: tl.tensor, parts: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, FRESH: tl.constexpr
+) -> None:
+    if tl.program_id(0) * _SUMMED_COLUMNS < SIZE:
+        column = tl.program_id(0) * _SUMMED_COLUMNS + tl.arange(0, _SUMMED_COLUMNS)
+        totals = tl.zeros((_SUMMED_PARTS, _SUMMED_COLUMNS), tl.float32)
+        for first in range(0, count, _SUMMED_PARTS):
+            part = first + tl.arange(0, _SUMMED_PARTS)[:, None].to(tl.int64)
+            totals += load_wide(parts + part * STRIDE + column, (part < count) & (column < SIZE))
+        total = tl.sum(totals, 0)
+        if not FRESH:
+            total += tl.load(grad + column, mask=column < SIZE)
+        tl.store(grad + column, total, mask=column < SIZE)
+
+
+@triton.jit(do_not_specialize=["gain_parts", "bias_parts"])
+def vectors_kernel(
+    d_gains: tl.tensor,
+    gain_parts: tl.int32,
+    d_bias: tl.tensor,
+    bias_parts: tl.int32,
+    grads: Layers,
+    heights: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FRESH: tl.constexpr,
+) -> None:
+    """A launch of its own, in which no two programs add to one value, so that the sums repeat to the bit."""
+    for i in tl.static_range(len(grads.biases)):
+        if grads.biases[i] is not None:  # noqa: SIM102  (this one is decided by the compiler)
+            if tl.program_id(1) == i:
+                _add_up(grads.biases[i], d_bias, bias_parts, OUTPUTS, heights[i], FRESH)
+        d_bias += heights[i]
+    if grads.gains is not None:  # noqa: SIM102
+        if tl.program_id(1) == len(grads.biases):
+            _add_up(grads.gains, d_gains, gain_parts, WIDTH, WIDTH, FRESH)
 
 
 def fold(layers: Layers, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     first = layers.weights[0]
-    (rows, width), count = first.shape, len(layers.weights)
-    weight, bias = first.new_empty(count * rows, width, dtype=dtype), first.new_empty(count * rows, dtype=dtype)
-    fold_kernel[_grid(first)](layers, weight, bias, rows, width)
+    weight = first.new_empty(sum(layers.heights), first.size(1), dtype=dtype)
+    bias = weight.new_empty(len(weight))
+    fold_kernel[_grid(layers)](layers, weight, bias, _heights(layers), first.size(1))
     return weight, bias
 
 
 def unfold(d_folded: Tensor, d_bias: Tensor, layers: Layers, grads: Layers, fresh: bool) -> None:
-    first = layers.weights[0]
-    unfold_kernel[_grid(first)](d_folded, d_bias, len(d_bias), layers, grads, *first.shape, fresh)
+    outputs, width = d_folded.shape
+    grid = _grid(layers)
+    heights = _heights(layers)
+    d_gains = None if layers.gains is None else d_folded.new_empty(grid[0], width, dtype=torch.float32)
+    unfold_kernel[grid](d_folded, d_gains, layers, grads, heights, width, fresh)
+    if any(vector is not None for vector in (grads.gains, *grads.biases)):
+        programs = triton.cdiv(max(width, *layers.heights), _SUMMED_COLUMNS.value), len(heights) + 1
+        vectors_kernel[programs](d_gains, grid[0], d_bias, len(d_bias), grads, heights, outputs, width, fresh)
 
 
-def _grid(weight: Tensor) -> tuple[int, int]:
-    return -(-weight.size(0) // _ROWS.value), -(-weight.size(1) // _COLUMNS.value)
+def _heights(layers: Layers) -> tuple[tl.constexpr, ...]:
+    return tuple(map(tl.constexpr, layers.heights))
+
+
+def _grid(layers: Layers) -> tuple[int, int]:
+    return triton.cdiv(max(layers.heights), _ROWS.value), triton.cdiv(layers.weights[0].size(1), _COLUMNS.value)
