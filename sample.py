@@ -7,6 +7,7 @@ import argparse
 import codecs
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -22,11 +23,11 @@ from train_gpt import GPT, Settings
 def load_model(source: str) -> tuple[GPT, Settings]:
     """A trained model in eval mode, as plain code and on a GPU if there is one, with the settings of its run."""
     weights, trained_with = checkpoints.read_weights(source, train_gpt.__file__)
-    chosen = {name: value for name, value in trained_with.items() if name in Settings.__dataclass_fields__}
+    wanted: dict[str, Any] = trained_with | WITHOUT_LEAN | {"ffn_cache": "dense", "compile": False}
+    chosen = {name: value for name, value in wanted.items() if name in Settings.__dataclass_fields__}
     if not chosen.keys() >= set(checkpoints.SIZES):
         checkpoints.require_embedding(weights, source)
         chosen = checkpoints.guess_sizes(weights) | chosen
-    chosen |= WITHOUT_LEAN | {"ffn_cache": "dense", "compile": False}
     try:
         settings = Settings(**chosen)  # as trained, since an edited model may have settings of its own
     except Refusal as error:

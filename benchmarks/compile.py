@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
@@ -70,7 +71,8 @@ def run_arm(settings: Settings, name: compile_cases.Name, arm: Arm, link: Link) 
     with link.tuning_on_a_quiet_card(device):
         passes(SETTLING_PASSES)
     link.wait_for_quiet_card()
-    answer = case.train(model)
+    is_spared = arm == "lean_dense" and settings.weights_of(name).exists()  # It has the mathematics of bitsparse.
+    answer = {} if is_spared else case.train(model)
     weights.load(case.model, settings.weights_of(name))
     answer["loss"] = case.per_token(passes(SETTLING_PASSES))
     answer["rows"], answer["seq_len"] = case.batch[0].shape
@@ -103,31 +105,42 @@ def draw(results: plot.Results) -> Figure:
     return figure
 
 
-def measure_case(settings: Settings, name: compile_cases.Name, source_sha256: str, record: Record) -> None:
-    with processes.Arms(record, settings.arm_timeout, case=name, source_sha256=source_sha256) as arms:
-        for arm in settings.arms:
-            arms.start(arm, partial(run_arm, settings, name, arm))
-        if name == "speedrun":
+def measure_case(settings: Settings, arms: processes.Arms) -> None:
+    arms.ask_each("settle")
+    arms.compare("peak_mib", "torch", "peak_ratio")
+    arms.compare("val_loss", "torch", "loss_gap", operator.sub)
+    arms.time_in_turns(settings.repeats, "torch")
+    arms.ask_each("describe")
+    arms.compare("gradient_errors", "torch", "worst_gradient_error_ratio", worst_ratio)
+
+
+def measure(settings: Settings, digests: dict[compile_cases.Name, str], record: Record) -> None:
+    """All cases compile side by side, and then have the card one after another."""
+    with ExitStack() as stack:
+        started = []
+        for name, digest in digests.items():
+            arms = stack.enter_context(processes.Arms(record, settings.arm_timeout, case=name, source_sha256=digest))
+            for arm in settings.arms:
+                arms.start(arm, partial(run_arm, settings, name, arm))
+            started.append(arms)
+        if "speedrun" in digests:
             weights.provide(settings)
-        arms.ask_each()
-        arms.ask_each("settle")
-        arms.compare("peak_mib", "torch", "peak_ratio")
-        arms.compare("val_loss", "torch", "loss_gap", operator.sub)
-        arms.time_in_turns(settings.repeats, "torch")
-        arms.ask_each("describe")
-        arms.compare("gradient_errors", "torch", "worst_gradient_error_ratio", worst_ratio)
+        for arms in started:
+            arms.ask_each()
+        for arms in started:
+            with arms:
+                measure_case(settings, arms)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     memory.configure_allocator()
     with exit_on_refusal():
         settings = read_settings(Settings, argv)
-        sources = {name: compile_cases.check(settings, name) for name in settings.cases}
+        digests = {name: compile_cases.check(settings, name).sha256 for name in settings.cases}
         compile_cases.fetch(settings, settings.cases)
         with Record("compile", settings, draw, argv) as record:
             record.keep(lambda row: row["case"] not in settings.cases)
-            for name, source in sources.items():
-                measure_case(settings, name, source.sha256, record)
+            measure(settings, digests, record)
 
 
 if __name__ == "__main__":

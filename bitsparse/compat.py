@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +20,18 @@ dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are in force
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes a gradient
 in_func_transform = torch._C._are_functorch_transforms_active
 forbid_saved_hooks = torch._C._autograd._saved_tensors_hooks_disable  # with which a traced torch.func.grad starts
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """By cuDNN where PyTorch would choose it, or else by its flash kernel. Also each softmax total's logarithm."""
+    chosen = torch._fused_sdp_choice(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    if chosen == SDPBackend.CUDNN_ATTENTION.value:
+        out, log_totals, *_ = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, True, is_causal=True, scale=scale
+        )
+    else:
+        out, log_totals, *_ = torch._scaled_dot_product_flash_attention(q, k, v, is_causal=True, scale=scale)
+    return out, log_totals.view(q.shape[:3])
 
 
 def saved_hooks() -> tuple[Callable, Callable] | None:

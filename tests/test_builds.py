@@ -9,6 +9,7 @@ from offline_build import building_for
 from bitsparse.fp8 import E4M3, E5M2, Scaled
 from bitsparse.kernels import portable
 from bitsparse.kernels.hopper import fp8, fused, head, lean, rotary, tiles
+from bitsparse.reference.attention import Attended
 from bitsparse.reference.fp8 import Activation, Targets
 from bitsparse.reference.head import Cap, Walk
 from bitsparse.reference.hidden import Hidden, RowScaled, Up
@@ -29,6 +30,7 @@ TILES = Tiles(*new_index(96, Z), new_store(1024, Z.device), sign_packing=True)
 HIDDEN = Hidden(Z, Z, torch.empty(2, 3072), squared=True)
 QKV, HEADS = Up(UP.x, empty(2304, 768), empty(2304)), Heads(128, 6, 6, 16, 1e-7)
 TURNS = torch.empty(36, 128, dtype=torch.float16)
+ATTENDED = Attended(*empty(4, 2, 6, 128, 128), torch.empty(2, 6, 128))
 CAP, TANH = Cap(15.0, 15.0), Cap(11.5, 15.0, 5.0, is_tanh=True)
 
 
@@ -57,6 +59,7 @@ def test_portable_kernels(capability):
         portable.mix_backward(Mix(UP.x, UP.x, scale, scale), portable.mix(Mix(UP.x, UP.x, scale, scale))[0], UP.x)
         gated = Gated(UP.weight, empty(128, 6))
         portable.add_to_rows(UP.weight, Order.of(targets), portable.add_gated_rows(UP.x, targets, gated), gated)
+        portable.attend_backward(ATTENDED, 0.1, ATTENDED.out)
         portable.fold(layers, torch.bfloat16)
         portable.unfold(layers.weights[0], HIDDEN.grad_sums, layers, layers, fresh=False)
         portable.differentiate(portable.activate(UP, True, None), HIDDEN, UP.x, UP.weight.T)
@@ -64,7 +67,7 @@ def test_portable_kernels(capability):
         if capability >= 89:
             r, x, weight = (Scaled(matrix.to(e4m3), scale) for matrix in (Z, UP.x, UP.weight))
             portable.recompute_e4m3(r, TILES, x, weight, UP.bias, Z.dtype)
-    assert len(built) == 27 + (capability >= 89)
+    assert len(built) == 29 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
 
 
@@ -86,7 +89,7 @@ def test_fp8_kernels():
         fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
         targets = Targets(scales.long(), scales, scales)
         fp8.add_targets(UP.x, UP.x, Scaled(up.weight, one), torch.empty(3072, 832), targets)
-    assert len(built) == 13
+    assert len(built) == 15
     assert_matmuls_fit(built, 8)
 
 

@@ -32,6 +32,7 @@ def compile(
     arena_density: float = 0.25,
     sign_packing: bool = False,
     inductor: bool = True,
+    deterministic: bool = False,
 ) -> Model:
     """Use this where you would use `torch.compile(model)`. The first call with each shape traces the model.
 
@@ -43,10 +44,13 @@ def compile(
     arena_density: the arena's size, as a share of the MLPs' dense hidden tensors. What finds no room is recomputed.
     sign_packing: store the nonzero values in 15 bits.
     inductor: compile the code that no kernel stands in for. Otherwise it runs as plain PyTorch.
+    deterministic: with lean, give causal attention a backward that repeats to the bit, as all the kernels do.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"bitsparse.compile takes an nn.Module, not a {type(model).__name__}")
-    choices = Choices(ffn_cache, lean, attention_cache, fp8, replay, arena_density, sign_packing, inductor)
+    choices = Choices(
+        ffn_cache, lean, attention_cache, fp8, replay, arena_density, sign_packing, inductor, deterministic
+    )
     plain = plain_model(compat.uncompiled(model))
     compiled = _alias(plain, _compiled_class(type(plain)))
     _runners[compiled] = Runner(plain, choices)

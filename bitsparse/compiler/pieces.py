@@ -16,6 +16,7 @@ QKV_WITHOUT_NORM = "qkv without its norm"
 HEAD_WITHOUT_NORM = "head without its norm"
 MIX = "scalars"  # a·x + b·y on the residual stream
 GATED_EMBEDDING = "gated embedding"
+ATTENTION = "attention"  # with a backward that repeats exactly
 # The piece that each stands behind.
 BEHIND = {
     PART_OF_AN_MLP: "MLP",

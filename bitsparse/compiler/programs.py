@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     inductor: bool
     ffn_cache: str | None = None  # these two only without lean, whose stand-ins read them as they run
     sign_packing: bool = False
+    deterministic: bool = False  # only with lean
 
     @property
     def is_eager(self) -> bool:
@@ -57,7 +58,7 @@ def build(plan: Plan, traced: fx.GraphModule) -> Program:
     may_split = True
     if plan.lean:
         form = Form(graph)
-        pieces = rewriting.stand_in(graph, form, options, plan.inductor)
+        pieces = rewriting.stand_in(graph, form, options, plan.inductor, plan.deterministic)
         switches = form.operations.switches
         may_split = not form.operations.unknown_switch
     elif plan.ffn_cache != "dense" and torch.is_grad_enabled():

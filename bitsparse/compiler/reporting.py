@@ -1,11 +1,12 @@
 """What runs each piece of a compiled model, and why a piece that nearly matched runs as written."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ..blocks.fp8.steps import has_kernels
 from ..kernels.choice import is_hopper
 from .pieces import (
+    ATTENTION,
     BEHIND,
     GATED_EMBEDDING,
     HEAD_IN_CHUNKS,
@@ -33,7 +34,8 @@ _WITHOUT = {  # These count as their piece's kernel.
     HEAD_WITHOUT_NORM: "without the norm",
 }
 _OUTCOMES = _WITHOUT | {HEAD_IN_CHUNKS: "as written, a chunk of tokens at a time"}
-_OPTIONAL = {MIX: "scalars on the stream", GATED_EMBEDDING: "gated embedding"}  # listed only where a model has them
+# These are listed only where a model has them.
+_OPTIONAL = {MIX: "scalars on the stream", GATED_EMBEDDING: "gated embedding", ATTENTION: "deterministic attention"}
 _CACHES = {"dense": "a dense cache", "bitsparse": "BitSparse", "checkpoint": "checkpointing"}
 
 
@@ -47,7 +49,7 @@ class PieceReport(NamedTuple):
 def by_piece(runner: Runner) -> dict[str, PieceReport]:
     pieces = _last_pieces(runner)
     counts = pieces.counts + Counter({BEHIND[part]: pieces.counts[part] for part in _WITHOUT})
-    missed: dict[str, list[str]] = {piece: [] for piece in _TITLES}
+    missed: dict[str, list[str]] = defaultdict(list)
     for piece, reason in pieces.misses:
         missed[BEHIND.get(piece, piece)].append(reason)
     return {piece: PieceReport(counts[piece], tuple(missed[piece])) for piece in _TITLES}
@@ -73,7 +75,10 @@ def describe(runner: Runner) -> list[str]:
     for piece, title in _OPTIONAL.items():
         if pieces.counts[piece]:
             lines.append(f"  {title + ':':26}{pieces.counts[piece]} × lean")
-    lines.append(f"  {'attention, and all else:':26}{as_written}")
+    rest = "all else:" if pieces.counts[ATTENTION] else "attention, and all else:"
+    lines.append(f"  {rest:26}{as_written}")
+    for reason in dict.fromkeys(reason for piece, reason in pieces.misses if piece == ATTENTION):
+        lines.append(f"warning: this attention may not repeat exactly: {reason}")
     if runner.why_not_whole:
         lines.append(f"the model is not traced as one graph: {runner.why_not_whole}")
     if choices.ffn_cache != "dense" and not by_piece(runner)["MLP"].count:

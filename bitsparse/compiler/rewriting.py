@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from ..blocks import attention, chunked, embedding, head, mix, mlp
 from ..blocks.options import Options
 from ..reference.head import IGNORED
-from . import linking, qkv, segments, tokenwise
+from . import causal, linking, qkv, segments, tokenwise
 from .canonical import Form
 from .compat import example
 from .misses import add_misses
@@ -24,7 +24,7 @@ from .terms import Term
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
 
 
-def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool) -> Pieces:
+def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool, deterministic: bool) -> Pieces:
     """With lean. The larger pieces come first, since an MLP ends in a projection and an addition."""
     rewriter = Rewriter(graph, form, options)
     if not form.operations.unknown_switch:
@@ -41,6 +41,8 @@ def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool) -> P
         linking.link_residual_stream(graph)
         linking.share_sorted_tokens(graph, options)
     add_misses(rewriter, ["embedding", "qkv", "MLP", "head"])
+    if deterministic:
+        causal.replace(rewriter)
     return rewriter.pieces
 
 

@@ -38,6 +38,7 @@ class Choices:
     arena_density: float
     sign_packing: bool
     inductor: bool
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in ("ffn_cache", FFNCache), ("attention_cache", AttentionCache):
@@ -47,13 +48,15 @@ class Choices:
             raise ValueError(f"arena_density is from 0 to 1, not {self.arena_density}")
         if not self.lean and self.fp8:
             raise ValueError("fp8 needs lean=True")
+        if not self.lean and self.deterministic:
+            raise ValueError("deterministic needs lean=True")
         if not self.lean and self.attention_cache == "recompute":
             raise ValueError('attention_cache="recompute" needs lean=True')
 
     @property
     def plan(self) -> Plan:
         if self.lean:
-            return Plan(True, self.inductor)
+            return Plan(True, self.inductor, deterministic=self.deterministic)
         return Plan(False, self.inductor, self.ffn_cache, self.sign_packing)
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..reference.attention import Attended
 from ..reference.fp8 import Activation, HiddenGradient, Layout, Targets
 from ..reference.head import Cap, HeadResults, Walk
 from ..reference.hidden import Hidden, Up
@@ -121,6 +122,10 @@ class Kernels(Protocol):
         turns: Tensor,
         grads: tuple[Tensor, ...],
     ) -> Triple: ...
+
+    # Causal attention
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended: ...
+    def attend_backward(self, attended: Attended, scale: float, grad: Tensor) -> Triple: ...
 
     # The dense activation
     def activate(self, up: Up, squared: bool, scales: Tensor | None) -> Tensor: ...

@@ -3,7 +3,7 @@ import torch
 from checks import INTERPRETING, KERNEL_DEVICE, error, needs_kernels
 
 from bitsparse import reference
-from bitsparse.kernels import choice
+from bitsparse.kernels import choice, portable
 from bitsparse.reference.head import IGNORED, Cap
 from bitsparse.reference.hidden import Hidden, Up
 from bitsparse.reference.lean import Layers, Mix
@@ -156,6 +156,28 @@ def test_head(draw, tokens, vocabulary, cap):
         logits, totals = reference.logits_and_totals(x, weight, bias, cap)
         results.append((backend.differentiate_logits(logits, targets, totals, cap), logits))
     assert_close(*results, x)
+
+
+@pytest.mark.parametrize(
+    ("positions", "keys", "width"), [(70, 1, 16)] + [(1, 4, 32), (200, 2, 64), (1024, 4, 128)] * (not INTERPRETING)
+)
+def test_attention(positions, keys, width):
+    """The heads of q lie side by side, as a linear layer makes them, and those of k and v one after another."""
+    torch.manual_seed(0)
+    dtype = torch.float32 if INTERPRETING else torch.bfloat16
+    q, grad = torch.randn(2, 2, positions, 4, width).to(KERNEL_DEVICE, dtype).transpose(2, 3)
+    k, v = torch.randn(2, 2, keys, positions, width).to(KERNEL_DEVICE, dtype)
+    attended = reference.attend(q, k, v, 0.1)
+    if not INTERPRETING:
+        assert_close(kernels.attend(q, k, v, 0.1), attended, q)
+    for backend in {kernels, portable}:
+        for each in grad, grad[:1, :, :, :1].expand_as(grad):
+            found = backend.attend_backward(attended, 0.1, each)
+            expected = reference.attend_backward(attended, 0.1, each)
+            assert_close(found[2], expected[2], q)
+            if positions > 1:  # or these are zero
+                assert_close(found[:2], expected[:2], q)
+            assert all(map(torch.equal, found, backend.attend_backward(attended, 0.1, each)))
 
 
 @pytest.mark.gpu

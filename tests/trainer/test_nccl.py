@@ -128,3 +128,11 @@ def test_two_ranks_in_fp8_equal_one(start, tmp_path):
     finish(start(2, settings), starts=[2])
     assert len(toy.losses(settings, "fp8_saturated")) == 5
     assert_equals_one_rank(settings)
+
+
+def test_two_deterministic_ranks_end_with_the_same_weights_under_either_cache(start, tmp_path):
+    packed = toy.repeating_run(tmp_path, DEVICE)
+    dense = packed | {"ffn_cache": "dense", "out_dir": f"{tmp_path}/dense"}
+    for job in [start(2, packed), start(2, dense)]:
+        finish(job, starts=[2])
+    toy.assert_identical(packed, dense)

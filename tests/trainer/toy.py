@@ -68,6 +68,17 @@ def golden_run(folder, **changes):
     return case | files(folder) | {"init_from": f"{folder}/initial.pt", "val_every": 1, "compile": False} | changes
 
 
+def repeating_run(folder, device):
+    """On a GPU it is just large enough for the fused kernels, and for several blocks of attention in a row."""
+    settings = tiny_run(folder, lean=True, deterministic=True, val_every=0)
+    if device == CPU:
+        return settings | {"steps": 4}
+    write_tokens(folder / "train_0.bin", 65536, 0, 2048)
+    write_tokens(folder / "val_0.bin", 8192, 1, 2048)
+    sizes = {"vocab_size": 2048, "num_layers": 2, "model_dim": 384, "seq_len": 1024}
+    return settings | sizes | {"batch_tokens": 8192, "val_tokens": 4096, "microbatch_seqs": 4}
+
+
 def imported(path, name="edited"):
     spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
@@ -173,3 +184,8 @@ def losses(settings, kind=None):
 
 def final_weights(settings):
     return checkpoints.read_weights(settings["out_dir"])[0]
+
+
+def assert_identical(settings, other):
+    assert losses(settings) == losses(other), settings["out_dir"]
+    torch.testing.assert_close(final_weights(settings), final_weights(other), rtol=0, atol=0)

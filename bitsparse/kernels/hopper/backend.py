@@ -4,6 +4,7 @@
 
 from torch import Tensor
 
+from ...reference.attention import Attended
 from ...reference.head import Cap
 from ...reference.hidden import Hidden, Up
 from ...reference.rotary import Heads
@@ -16,6 +17,7 @@ from ..portable import (
     add_product,
     add_to_rows,
     along,
+    attend,
     combine,
     differentiate_logits,
     differentiate_routed,
@@ -86,6 +88,10 @@ def through_norm(u: Tensor, weight: Tensor, x: Tensor, along: Tensor, d_stream: 
 def rotated_qkv(up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> tuple[Tensor, Tensor]:
     step = rotary.rotated_qkv if rotary.suits(heads) and fuses(up.x, up.weight) else portable.rotated_qkv
     return step(up, scales, heads, turns)
+
+
+def attend_backward(attended: Attended, scale: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return portable.attend_backward(attended, scale, grad, portable.attention.ON_HOPPER)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:

@@ -12,11 +12,13 @@ from triton.experimental.gluon import language as gl
 from ...reference.fp8 import Activation, HiddenGradient, Layout, Targets, gradient_unit, span
 from ...reference.head import Cap
 from ...reference.hidden import Up
+from ...reference.lookup import Order
 from ...reference.scaled import E4M3, E5M2, Scaled
 from ...storage.format import MISSED, Tiles, tile_grid
 from ..common import MISS
 from ..matmul import Epilogue, Marked, matmul, ptx, tiles
 from ..matmul.tiles import Tile
+from ..portable.lookup import add_to_rows
 from ..portable.norm import load_wide
 from . import head, lean, warp
 
@@ -269,23 +271,24 @@ def targets_kernel(
     x: tl.tensor,
     dx: tl.tensor,
     weight: Scaled,
-    total: tl.tensor,
+    terms: tl.tensor,
     targets: Targets,
     WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     target, left = tl.load(targets.columns + token), tl.load(targets.left + token)
     at, inside, factor = token * WIDTH + column, column < WIDTH, left * tl.load(targets.right + token)
-    tl.atomic_add(total + target * STRIDE + column, load_wide(x + at, inside) * factor, mask=inside, sem="relaxed")
-    tl.atomic_add(total + target * STRIDE + WIDTH, factor, sem="relaxed")
+    inputs = tl.where(column == WIDTH, 1.0, load_wide(x + at, inside))
+    tl.store(terms + token * INPUTS + column, inputs * factor, mask=column < INPUTS)
     tl.debug_barrier()  # another thread may store what this one loaded
     row = load_wide(weight.data + target * WIDTH + column, inside) * tl.load(weight.scale)
     tl.store(x + at, load_wide(dx + at, inside) + row * left, mask=inside)
 
 
 def add_targets(x: Tensor, dx: Tensor, weight: Scaled, total: Tensor, targets: Targets) -> None:
-    targets_kernel[(len(x),)](
-        x, dx, weight, total, targets, x.size(1), total.size(1), triton.next_power_of_2(x.size(1))
-    )
+    inputs = total.size(1)
+    terms = x.new_empty(len(x), inputs)
+    targets_kernel[(len(x),)](x, dx, weight, terms, targets, x.size(1), inputs, triton.next_power_of_2(inputs))
+    add_to_rows(total, Order.of(targets.columns), terms)

@@ -8,6 +8,7 @@ that of the gains. Launch settings are fixed, from measurements on an H100.
 
 from ...reference import fused
 from . import fp8
+from .attention import attend, attend_backward
 from .dropout import drop
 from .head import add_product, differentiate_logits, logits_and_totals
 from .lookup import add_gated_rows, add_to_rows

@@ -123,7 +123,7 @@ def add_to_rows(d_table: Tensor | None, order: Order, grad: Tensor, gated: Gated
     grid = triton.cdiv(count, _CHUNK.value), triton.cdiv(width, columns)
     d_gates = None if gated is None else grad.new_empty(count, grid[1], dtype=torch.float32)
     crossing = grad.new_empty(grid[0], 2, width, dtype=torch.float32)
-    runs_kernel[grid](grad, order, gated, d_gates, d_table, crossing, count, width, gates, columns)
+    runs_kernel[grid](grad, order, gated, d_gates, d_table, crossing, count, width, gates, columns, num_warps=8)
     if d_table is not None:
         crossing_runs_kernel[grid](order, crossing, d_table, count, width, columns)
     if d_gates is None or gates == grid[1]:
