@@ -45,6 +45,7 @@ def launch_tile_kernels(kernels, matrix):
 def test_portable_kernels(capability):
     e4m3, scale = torch.float8_e4m3fn, torch.ones(())
     wide, layers = empty(128, 8192), Layers((torch.empty(3072, 768),), (torch.empty(3072),), torch.empty(768))
+    without_bias = layers._replace(biases=(None,))
     targets = torch.zeros(128, dtype=torch.int64)
     with building_for(capability) as built:
         launch_tile_kernels(portable, Z.to(e4m3))
@@ -61,13 +62,14 @@ def test_portable_kernels(capability):
         portable.add_to_rows(UP.weight, Order.of(targets), portable.add_gated_rows(UP.x, targets, gated), gated)
         portable.attend_backward(ATTENDED, 0.1, ATTENDED.out)
         portable.fold(layers, torch.bfloat16)
-        portable.unfold(layers.weights[0], HIDDEN.grad_sums, layers, layers, fresh=False)
+        for each in layers, without_bias:
+            portable.unfold(each.weights[0], HIDDEN.grad_sums, each, each, fresh=False)
         portable.differentiate(portable.activate(UP, True, None), HIDDEN, UP.x, UP.weight.T)
         portable.differentiate_logits(Z, targets, portable.logits_and_totals(*UP, CAP)[1], TANH)
         if capability >= 89:
             r, x, weight = (Scaled(matrix.to(e4m3), scale) for matrix in (Z, UP.x, UP.weight))
             portable.recompute_e4m3(r, TILES, x, weight, UP.bias, Z.dtype)
-    assert len(built) == 29 + (capability >= 89)
+    assert len(built) == 31 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
 
 

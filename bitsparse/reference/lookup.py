@@ -40,7 +40,7 @@ def add_to_rows(d_table: Tensor | None, order: Order, grad: Tensor, gated: Gated
         d_gates = (d_parts * _by_gate(gated.table[tokens], gated.gates)).sum(2)
         d_rows = (d_parts * gated.gates[..., None]).flatten(1)
     if d_table is not None:
-        d_table += d_rows.new_zeros(d_table.shape).index_add_(0, tokens, d_rows)
+        d_table += d_rows.new_zeros(d_table.shape).index_add_(0, tokens, d_rows).type_as(d_table)
     return d_gates
 
 

@@ -50,6 +50,12 @@ def _token_at(order: Order, at: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.load(order.tokens + at, mask=(at >= 0) & (at < count), other=-1).to(tl.int64)
 
 
+@triton.jit
+def _add(at: tl.tensor, sums: tl.tensor, inside: tl.tensor) -> None:
+    """The sums are rounded first, so the bits are the same as when autograd adds a gradient to another."""
+    tl.store(at, load_wide(at, inside) + sums.to(at.dtype.element_ty), mask=inside)
+
+
 @triton.jit(do_not_specialize=["count"])
 def runs_kernel(
     grad: tl.tensor,
@@ -82,7 +88,7 @@ def runs_kernel(
         starts = (token != _token_at(order, at - 1, count))[:, None]
         ends = (token != _token_at(order, (chunk + 1) * _CHUNK, count))[:, None]
         is_whole = inside & starts & ends
-        tl.store(d_table + in_table, load_wide(d_table + in_table, is_whole) + sums, mask=is_whole)
+        _add(d_table + in_table, sums, is_whole)
         crosses = inside & tl.where(starts, ~ends, (at == chunk * _CHUNK)[:, None])
         tl.store(crossing + (2 * chunk + starts.to(tl.int64)) * WIDTH + column, sums, mask=crosses)
 
@@ -104,8 +110,7 @@ def crossing_runs_kernel(
             inside = (_token_at(order, entered * _CHUNK, count) == token) & (column < WIDTH)
             total += tl.sum(load_wide(crossing + 2 * entered * WIDTH + column, inside), 0, keep_dims=True)
             following += _CHUNKS_IN_A_STEP
-        at = d_table + token * WIDTH + column
-        tl.store(at, load_wide(at, column < WIDTH) + total, mask=column < WIDTH)
+        _add(d_table + token * WIDTH + column, total, column < WIDTH)
 
 
 def add_gated_rows(x: Tensor, tokens: Tensor, gated: Gated) -> Tensor:

@@ -90,13 +90,13 @@ def vectors_kernel(
     FRESH: tl.constexpr,
 ) -> None:
     """A launch of its own, in which no two programs add to one value, so that the sums repeat to the bit."""
-    for i in tl.static_range(len(grads.biases)):
+    for i in tl.static_range(len(grads.weights)):
         if grads.biases[i] is not None:  # noqa: SIM102  (this one is decided by the compiler)
             if tl.program_id(1) == i:
                 _add_up(grads.biases[i], d_bias, bias_parts, OUTPUTS, heights[i], FRESH)
         d_bias += heights[i]
     if grads.gains is not None:  # noqa: SIM102
-        if tl.program_id(1) == len(grads.biases):
+        if tl.program_id(1) == len(grads.weights):
             _add_up(grads.gains, d_gains, gain_parts, WIDTH, WIDTH, FRESH)
 
 
