@@ -17,6 +17,7 @@ from benchmarks.compile_cases import Case
 from benchmarks.processes import Link
 from benchmarks.record import Record, own_device
 from bitsparse.compiler import graphs
+from bitsparse.compiler.models import runner_of
 from speedrun.config import read_settings, setting
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.hardware import memory
@@ -78,6 +79,8 @@ def run_arm(settings: Settings, name: compile_cases.Name, arm: Arm, link: Link) 
     answer["rows"], answer["seq_len"] = case.batch[0].shape
     processes.free_cache()
     answer["peak_mib"] = peak_mib(partial(passes, 1), case, device)
+    if arm != "torch":
+        answer |= footprint.arena_use(runner_of(model).options.arena)
     while True:
         if link.reply(answer) == "time":
             passes(1)  # the card was another process's until now

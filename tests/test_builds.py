@@ -71,6 +71,8 @@ def test_portable_kernels(capability):
             portable.recompute_e4m3(r, TILES, x, weight, UP.bias, Z.dtype)
     assert len(built) == 31 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
+    for kernel in built:  # A sum that the compiler takes twice, in two layouts, can triple a kernel's time.
+        assert kernel.asm["ttgir"].count('"tt.reduce"') <= kernel.asm["ttir"].count('"tt.reduce"'), kernel.name
 
 
 def test_fp8_kernels():

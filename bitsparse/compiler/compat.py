@@ -6,6 +6,7 @@ Importing the tracer takes seconds, so that happens inside the functions.
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -180,11 +181,36 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return model._modules.get("_orig_mod") or model
 
 
+@dataclass(frozen=True)
+class _KeepingParameters:
+    """Tells the partitioner which inputs cost nothing to keep for backward, as the tracer does for torch.compile.
+
+    Or it would keep a parameter's cast to bf16 instead, and forward would use that rounded value too.
+    """
+
+    indices: tuple[int, ...]
+
+    def __call__(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+        kwargs["static_lifetime_input_indices"] = list(self.indices)
+        return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+
+    def uuid(self) -> str:
+        """For the compiler's cache."""
+        return repr(self)
+
+
 def inductor(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """The default back end of torch.compile."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
-    return compile_fx(module, inputs)  # type: ignore[return-value]
+    CustomPartitionerFn.register(_KeepingParameters)
+    parameters = tuple(index for index, each in enumerate(inputs) if isinstance(each, nn.Parameter))
+    patches = {"custom_partitioner_fn": config.custom_partitioner_fn or _KeepingParameters(parameters)}
+    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
 def global_modes() -> str:

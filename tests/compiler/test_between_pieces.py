@@ -140,3 +140,20 @@ mixing.register_autograd(lambda ctx, grad: (grad, 2 * grad, 3 * grad))
 def test_a_custom_operation_runs_as_it_is_between_the_kernels():
     model = assert_plain_gradients(variant(attend=lambda self, q, k, v: mixing(q, k, v)))
     assert counts(model) == EVERY_PIECE
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.share = nn.Parameter(torch.tensor([0.2013]))
+
+    def forward(self, x, y):
+        return x - self.share.to(x.dtype) * y
+
+
+def test_compiled_code_rounds_a_cast_scalar_no_more_than_torch_compile_does():
+    x, y = torch.randn(2, 64, 64).bfloat16()
+    model = bitsparse.compile(Scaled())
+    exact = x.float() - model.share * y.float()
+    found = model(x, y.requires_grad_())
+    assert (found != exact.bfloat16()).sum() < (Scaled()(x, y) != exact.bfloat16()).sum() / 100

@@ -63,3 +63,15 @@ def test_gradients_are_the_recipes(name, monkeypatch):
     for name, a, b, want in zip(("x", "weight", "bias"), ours, plain, truth, strict=True):
         assert error(a, want) <= 1.5 * error(b, want), name
         assert error(a, b) < 0.01, name  # the same logits are rounded, so this is tighter where they are large
+
+
+def test_tokens_with_equal_logits_do_not_share_their_rounding_errors():
+    """Rounding to bf16 errs by about 1.6e-3, which is what would be left of it here."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        x, weight = torch.zeros(TOKENS, WIDTH).bfloat16(), torch.randn(VOCABULARY, WIDTH)
+        bias, targets = torch.randn(VOCABULARY).bfloat16().float(), torch.zeros(TOKENS, dtype=torch.int64)
+    if kernel_path(2060, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
+        pytest.skip("needs a Hopper GPU")
+    rest = weight, bias, targets, Cap(15.0, 15.0), 0
+    assert error(gradients(lean, x, *rest)[3][1:], gradients(recipe, x.float(), *rest)[3][1:]) < 6e-4

@@ -8,6 +8,9 @@ With e = exp(cap(z)), the gradient of a token's logit z is
 The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
 and that place is put right afterwards. The right factor is one number per token. It is folded into x for the
 weight's gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
+
+A logit in bf16 takes few values, and each would round the left factor the same way in every token. Those errors would
+add up over the batch. So each token moves a number of its own, its lift, from the right factor to the left.
 """
 
 from typing import NamedTuple
@@ -45,6 +48,13 @@ class _Softmax(NamedTuple):
     totals: Tensor  # in parts
     targets: Tensor | None
     cap: Cap
+    LIFTS: gl.constexpr
+
+
+@triton.jit
+def _lift_of(token: tl.tensor) -> tl.tensor:
+    """As an exponent of 2."""
+    return (token & 63).to(tl.float32) / 64
 
 
 @gluon.jit
@@ -60,8 +70,9 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
         totals: gl.tuple = ()
         for q in gl.static_range(4 * band, 4 * band + 4):
             logits, total, left = ptx.widen_quad(quads[q], DTYPE), gl.to_tensor(0.0), ()
+            lift = _lift_of(tile.row) + (q // 4 * 16 + q % 4) / 64 if operands.LIFTS else 0.0
             for j in gl.static_range(8):
-                e, slope = capped_exp(logits[j], operands.cap)
+                e, slope = capped_exp(logits[j], operands.cap, lift)
                 total += e
                 left += (e * (slope if operands.transposed is None else slope * slope_unit(operands.cap)),)
             if operands.transposed is not None:
@@ -82,12 +93,15 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
 
 
 @triton.jit
-def sum_parts_kernel(parts: tl.tensor, sums: tl.tensor, tokens: tl.tensor, PARTS: tl.constexpr) -> None:
+def sum_parts_kernel(
+    parts: tl.tensor, sums: tl.tensor, tokens: tl.tensor, PARTS: tl.constexpr, LIFTS: tl.constexpr
+) -> None:
     token, total = tl.program_id(0) * _SUMMED_TOKENS + tl.arange(0, _SUMMED_TOKENS), 0.0
     for first in tl.static_range(0, PARTS, 128):
         part = first + tl.arange(0, 128)[:, None].to(tl.int64)
         total += load_wide(parts + part * tokens + token, (part < PARTS) & (token < tokens))
-    tl.store(sums + token, tl.sum(total, 0), mask=token < tokens)
+    unlift = tl.exp2(-_lift_of(token)) if LIFTS else 1.0
+    tl.store(sums + token, tl.sum(total, 0) * unlift, mask=token < tokens)
 
 
 def multiply(up: Up, cap: Cap, outputs: Outputs, targets: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
@@ -95,10 +109,11 @@ def multiply(up: Up, cap: Cap, outputs: Outputs, targets: Tensor | None = None, 
     x, weight, bias = up
     assert bias is not None
     totals = x.new_empty(len(weight) // 64, len(x), dtype=torch.float32)
-    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, as_constants(cap)))
+    lifts = targets is not None and outputs.transposed is None  # FP8 has no range to spare
+    epilogue = Epilogue(_softmax, _Softmax(*outputs, totals, targets, as_constants(cap), gl.constexpr(lifts)))
     matmul(aligned(x), weight, epilogue, b_by_rows=True, row_scales=scales, bias=bias, dtype=bias.dtype)
     sums = totals.new_empty(len(x))
-    sum_parts_kernel[(-(-len(x) // _SUMMED_TOKENS.value),)](totals, sums, len(x), len(totals))
+    sum_parts_kernel[(-(-len(x) // _SUMMED_TOKENS.value),)](totals, sums, len(x), len(totals), lifts)
     return sums
 
 
@@ -122,8 +137,9 @@ def right_factor_kernel(
     cap: Cap,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    total = tl.load(totals + token)
-    e, slope = capped_exp(tl.load(hits + token), cap)
+    lift = _lift_of(token)
+    total = tl.load(totals + token) * tl.exp2(lift)
+    e, slope = capped_exp(tl.load(hits + token), cap, lift)
     tl.store(at_target + token, (e - total) * slope)
     factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, slope_unit(cap) / total)
     tl.store(factors + token, factor)

@@ -20,7 +20,7 @@ _LONGEST_BLOCK = 128
 
 
 class Blocks(NamedTuple):
-    """A program has `own` positions, and goes through the others `step` at a time."""
+    """A program has `own` positions, and goes through the others `step` at a time. `step` divides `own`."""
 
     own: int
     step: int

@@ -20,18 +20,18 @@ def as_constants(cap: Cap) -> Cap:
 
 
 @triton.jit
-def capped_exp(z: tl.tensor, cap: Cap) -> tl.tuple:
-    """exp(cap(z)), and the cap's slope in units of `slope_unit`."""
+def capped_exp(z: tl.tensor, cap: Cap, lift: tl.tensor = 0.0) -> tl.tuple:
+    """exp(cap(z)) · 2^lift, and the cap's slope in units of `slope_unit`."""
     if cap.shift != 0:
         z += cap.shift
     if cap.is_tanh:
         root = tl.rsqrt(1 + tl.exp2(z * (-2 * LOG2_E / cap.width)))  # quicker than a division
         sigmoid = root * root
-        e = tl.exp2(sigmoid * (2 * cap.limit * LOG2_E) - cap.limit * LOG2_E)
+        e = tl.exp2(sigmoid * (2 * cap.limit * LOG2_E) + (lift - cap.limit * LOG2_E))
         slope = sigmoid - sigmoid * sigmoid
     else:
         root = tl.rsqrt(z * z + cap.width * cap.width)
-        e = tl.exp2(z * root * (cap.limit * LOG2_E))
+        e = tl.exp2(z * root * (cap.limit * LOG2_E) + lift)
         slope = root * root * root
     return e, slope
 

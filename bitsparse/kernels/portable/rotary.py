@@ -161,8 +161,8 @@ def rotate_backward_kernel(
         a, b = _halves(qkv + token * count * 2 * HALF, inside, HALF)
         scale = tl.load(head_scales + head * tokens + token, mask=inside & is_turned, other=1.0)
         row_scale = load_wide(scales + token, inside)
-        inner = tl.sum(ga * a + gb * b, 1, keep_dims=True)
-        along = inner * share
+        inner = ga * a + gb * b
+        along = tl.sum(inner, 1, keep_dims=True) * share
         ga, gb = (ga - a * along) * (scale * factor), (gb - b * along) * (scale * factor)
         da, db = ga * cos - gb * sin, gb * cos + ga * sin
         at = u + (token * HEADS + head) * 2 * HALF + channel
@@ -170,8 +170,9 @@ def rotate_backward_kernel(
         tl.store(at + HALF, db * row_scale, mask=inside)
         # A norm leaves no gradient along its input, but for epsilon.
         inner *= tl.where(is_turned, eps * scale * scale, 1.0)
-        inner -= tl.sum(da * bias_a + db * bias_b, 1, keep_dims=True)
-        tl.store(products + head * tokens + token, inner * row_scale, mask=inside)
+        # One sum of it all. Triton would take a sum with two uses twice, once in a layout that triples the time.
+        product = tl.sum(inner - da * bias_a - db * bias_b, 1, keep_dims=True)
+        tl.store(products + head * tokens + token, product * row_scale, mask=inside)
         sum_a += da
         sum_b += db
     d_bias += (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * 2 * HALF + channel
