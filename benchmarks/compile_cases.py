@@ -37,7 +37,15 @@ class Settings(weights.Settings):
     autoresearch_clone: str = setting("", "folder of a clone of autoresearch")
     loss_seeds: int = setting(2, "runs of train_steps in each arm of those two; 0 to use kept weights", least=0)
     val_tokens: int = setting(1048576, "tokens in the validation after such a run", least=1)
+    warmup_steps: int = setting(0, "first steps of such a run, over which the rates rise in a line", least=0)
+    rate_factor: float = setting(1.0, "for the project's rates in such a run, which suit a larger batch", least=0)
     error_batches: int = setting(4, "batches for their gradients' errors, since a scalar's is noisy in one", least=1)
+
+    def share_of_rates(self, step: int) -> float:
+        """After the warm-up they stay until half of the steps are done, and then fall in a line."""
+        rising = (step + 1) / max(1, self.warmup_steps)
+        falling = 2 * (1 - step / self.train_steps)
+        return self.rate_factor * min(rising, 1, falling)
 
     def clone_of(self, name: projects.Name) -> str:
         return self.nanochat_clone if name == "nanochat" else self.autoresearch_clone
@@ -161,12 +169,11 @@ class Project(Case):
         return {"val_loss": statistics.mean(losses), "val_loss_by_seed": losses} if losses else {}
 
     def _run(self, compiled: nn.Module, seed: int) -> None:
-        """The rates stay for half of the steps, and then fall in a line."""
         torch.manual_seed(seed)
         self.model.init_weights()
         optimizer = self.model.setup_optimizer()
         steps = self._settings.train_steps
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / steps)))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._settings.share_of_rates)
         plan = batches.plan_batches(self._settings.train_files, self._tokens, steps, repeat=True)
         for rows in batches.load_batches(plan, self._tokens, self._seq_len, self._device):
             self.forward_backward(compiled, self._mapped(rows))

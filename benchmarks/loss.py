@@ -1,5 +1,6 @@
 """Train each arm with the same seeds, and give each difference in validation loss with its interval."""
 
+import hashlib
 import itertools
 import statistics
 import subprocess
@@ -26,8 +27,10 @@ from speedrun.config import as_flags, read_settings, setting
 from speedrun.data import fineweb
 from speedrun.errors import Refusal, exit_on_refusal
 from speedrun.logs import logfile
+from speedrun.state import checkpoints
 
-Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer"]  # FP8 again, for overrides to give more steps
+# Two arms come a second time: FP8, for overrides to give it more steps, and the one that must repeat exactly.
+Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer", "lean_bitsparse_deterministic_again"]
 Result = tuple[plot.Row, dict[str, bytes]]  # a run's row, and its files by name
 
 
@@ -96,6 +99,13 @@ def row_of(trial: Trial) -> plot.Row:
     return {"kind": "run", "arm": trial.arm, "seed": trial.settings.seed}
 
 
+def digest_of_weights(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(checkpoints.read_weights(folder)[0].items()):
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def result_of(trial: Trial, timed: bool) -> Result:
     metrics = trial.rows()
     steps, curve = ([row for row in metrics if kind in row] for kind in ("train_loss", "val_loss"))
@@ -107,6 +117,7 @@ def result_of(trial: Trial, timed: bool) -> Result:
         return row | {"error": "Diverged"}, files
     row |= {"steps": curve[-1]["step"], "val_loss": curve[-1]["val_loss"], "nonzero": curve[-1]["nonzero"]}
     row["peak_mib"] = max(step["peak_mib"] for step in steps)
+    row["weights_sha256"] = digest_of_weights(trial.folder)
     if timed:
         row |= {"ms": statistics.median(step["step_ms"] for step in steps), "train_time_s": curve[-1]["train_time_s"]}
     if misses := [step["arena_miss_share"] for step in steps if "arena_miss_share" in step]:

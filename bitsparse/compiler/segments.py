@@ -15,6 +15,7 @@ from . import compat
 _VIEWS = {"transpose", "permute", "flatten", "unflatten", "view", "reshape", "contiguous", operator.getitem}
 _NOTHING_TO_FUSE = _VIEWS | {F.scaled_dot_product_attention}
 _CASTS = {"to", "type_as", "float", "bfloat16"}
+_SATURATING = {"sigmoid", torch.sigmoid, "tanh", torch.tanh}
 _compiled: dict[Any, Callable[..., Any]] = {}
 
 
@@ -25,6 +26,18 @@ def _erase_idle_casts(graph: fx.Graph) -> None:
         if is_cast and compat.example(node) is compat.example(node.args[0]):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+
+
+def _widen_saturating(graph: fx.Graph) -> None:
+    """Their slope comes from their result, and near 1 bf16 holds little of it. Inductor might keep just that result."""
+    for node in list(graph.nodes):
+        if node.target in _SATURATING and not node.kwargs and compat.example(node).dtype == torch.bfloat16:
+            with graph.inserting_before(node):
+                wide = graph.call_method("float", node.args)
+                result = graph.create_node(node.op, node.target, (wide,))
+            node.op = "call_method"
+            node.target = "bfloat16"
+            node.args = (result,)
 
 
 def _outline(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -85,6 +98,8 @@ def compile_between(module: fx.GraphModule, calls: Collection[fx.Node]) -> None:
         return node in calls or (node.target is operator.getitem and node.args[0] in calls)
 
     _erase_idle_casts(graph)
+    if calls:  # With none, the graph is compiled just as torch.compile would.
+        _widen_saturating(graph)
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
         if isinstance(compat.example(node.args[0]), tuple | list):  # so that no tuple passes between two stretches
             node.all_input_nodes[0].append(node)

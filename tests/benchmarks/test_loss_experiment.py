@@ -31,6 +31,8 @@ def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):
     assert (gap["arm"], gap["against"], gap["pairs"]) == ("lean_bitsparse", "dense", 2)
     assert gap["mean"] == pytest.approx(statistics.mean(gaps)) and 0 < abs(gap["mean"]) < 0.01
     assert gap["high"] - gap["mean"] == pytest.approx(12.7062 * abs(gaps[0] - gaps[1]) / 2, rel=1e-4)
+    assert len({row["weights_sha256"] for row in runs}) == 4
+    assert runs[-1]["weights_sha256"] == loss.digest_of_weights(tmp_path / f"another/dense_seed{runs[-1]['seed']}")
     for row in runs:
         assert (
             ("ms" in row) == (row.get("measured_by", {}).get("command") == first["command"]) == (row["arm"] != "dense")

@@ -70,6 +70,11 @@ def test_nanochats_model_has_no_window_and_its_errors_add_up_over_uneven_parts(f
     assert "up.weight" in errors and max(errors.values()) < 1e-5
 
 
+def test_the_rates_rise_hold_and_fall():
+    settings = compile_cases.Settings(train_steps=8, warmup_steps=2, rate_factor=0.5)
+    assert [8 * settings.share_of_rates(step) for step in range(8)] == [2, 4, 4, 4, 4, 3, 2, 1]
+
+
 def test_the_attention_that_replaces_flash_attention_sees_every_earlier_position():
     zeros = torch.zeros(1, 3, 2, 1)
     values = torch.tensor([3.0, 5.0, 10.0]).view(1, 3, 1, 1).expand_as(zeros)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import error
 from small_gpt import EVERY_PIECE, GPT, assert_plain_gradients, compiled, counts, variant
 from torch import nn
 
@@ -157,3 +158,26 @@ def test_compiled_code_rounds_a_cast_scalar_no_more_than_torch_compile_does():
     exact = x.float() - model.share * y.float()
     found = model(x, y.requires_grad_())
     assert (found != exact.bfloat16()).sum() < (Scaled()(x, y) != exact.bfloat16()).sum() / 100
+
+
+class Gate(nn.Module):
+    """Every token has the same gates, so their rounding errors do not average out."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.opening = nn.Parameter((2 + torch.rand(8, 4)).bfloat16())
+        self.table = nn.Parameter(torch.rand(8, 32).bfloat16())
+
+    def forward(self, tokens):
+        x = self.table.new_full((len(tokens), 32), 0.5)
+        gates = 2 * F.linear(x[:, :4], self.opening)[:, :2].sigmoid()  # as a matmul that Inductor has padded
+        return (x.view(-1, 2, 16) + gates[..., None] * F.embedding(tokens, self.table).view(-1, 2, 16)).sum()
+
+
+def test_a_nearly_open_gate_gets_its_slope_from_its_input_and_not_from_its_rounded_value():
+    exact, plain, model = Gate().float(), Gate(), bitsparse.compile(Gate())
+    for each in exact, plain, model:
+        each(torch.arange(8)).backward()
+    assert counts(model)["gated embedding"] == 1
+    assert error(model.opening.grad, exact.opening.grad) < 0.02 < error(plain.opening.grad, exact.opening.grad)
