@@ -17,9 +17,10 @@ class Attended(NamedTuple):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended:
+    """The result has the strides of q, as that of PyTorch's kernels has."""
     scores = _scores(q, k, scale)
     out = scores.softmax(-1) @ _spread(v, q)
-    return Attended(q, k, v, out.type_as(q), scores.logsumexp(-1))
+    return Attended(q, k, v, torch.empty_like(q).copy_(out), scores.logsumexp(-1))
 
 
 def attend_backward(attended: Attended, scale: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,9 @@ import bitsparse
 
 TAKEN = {
     "as it is": GPT.attend,
+    "with a view that needs its strides": lambda self, q, k, v: (
+        GPT.attend(self, q, k, v).transpose(1, 2).view(-1).view_as(q.transpose(1, 2)).transpose(1, 2)
+    ),
     "by keyword, with a scale": lambda self, q, k, v: F.scaled_dot_product_attention(
         q, value=v, key=k, is_causal=True, scale=0.4
     ),
