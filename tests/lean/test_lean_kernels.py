@@ -101,7 +101,8 @@ ROTARIES = {
 @pytest.mark.parametrize("name", ROTARIES)
 def test_rotary(draw, name, scale):
     heads, table_dtype = ROTARIES[name]
-    tokens, half, outputs = 18 * heads.positions, heads.width // 2, sum(heads.counts) * heads.width
+    rows = 2 if INTERPRETING and name != "angles" else 18  # which take a second program
+    tokens, half, outputs = rows * heads.positions, heads.width // 2, sum(heads.counts) * heads.width
     turning = Turning(torch.rand(half, device=KERNEL_DEVICE))
     if table_dtype:
         both = draw(heads.positions, heads.width).to(torch.float32 if INTERPRETING else table_dtype)
