@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
@@ -108,42 +107,31 @@ def draw(results: plot.Results) -> Figure:
     return figure
 
 
-def measure_case(settings: Settings, arms: processes.Arms) -> None:
-    arms.ask_each("settle")
-    arms.compare("peak_mib", "torch", "peak_ratio")
-    arms.compare("val_loss", "torch", "loss_gap", operator.sub)
-    arms.time_in_turns(settings.repeats, "torch")
-    arms.ask_each("describe")
-    arms.compare("gradient_errors", "torch", "worst_gradient_error_ratio", worst_ratio)
-
-
-def measure(settings: Settings, digests: dict[compile_cases.Name, str], record: Record) -> None:
-    """All cases compile side by side, and then have the card one after another."""
-    with ExitStack() as stack:
-        started = []
-        for name, digest in digests.items():
-            arms = stack.enter_context(processes.Arms(record, settings.arm_timeout, case=name, source_sha256=digest))
-            for arm in settings.arms:
-                arms.start(arm, partial(run_arm, settings, name, arm))
-            started.append(arms)
-        if "speedrun" in digests:
+def measure_case(settings: Settings, name: compile_cases.Name, source_sha256: str, record: Record) -> None:
+    with processes.Arms(record, settings.arm_timeout, case=name, source_sha256=source_sha256) as arms:
+        for arm in settings.arms:
+            arms.start(arm, partial(run_arm, settings, name, arm))
+        if name == "speedrun":
             weights.provide(settings)
-        for arms in started:
-            arms.ask_each()
-        for arms in started:
-            with arms:
-                measure_case(settings, arms)
+        arms.ask_each()
+        arms.ask_each("settle")
+        arms.compare("peak_mib", "torch", "peak_ratio")
+        arms.compare("val_loss", "torch", "loss_gap", operator.sub)
+        arms.time_in_turns(settings.repeats, "torch")
+        arms.ask_each("describe")
+        arms.compare("gradient_errors", "torch", "worst_gradient_error_ratio", worst_ratio)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     memory.configure_allocator()
     with exit_on_refusal():
         settings = read_settings(Settings, argv)
-        digests = {name: compile_cases.check(settings, name).sha256 for name in settings.cases}
+        sources = {name: compile_cases.check(settings, name) for name in settings.cases}
         compile_cases.fetch(settings, settings.cases)
         with Record("compile", settings, draw, argv) as record:
             record.keep(lambda row: row["case"] not in settings.cases)
-            measure(settings, digests, record)
+            for name, source in sources.items():
+                measure_case(settings, name, source.sha256, record)
 
 
 if __name__ == "__main__":

@@ -145,8 +145,8 @@ class Arms:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._processes:
-            self._processes.popitem()[1].end()
+        for process in self._processes.values():
+            process.end()
 
     def start(self, arm: str, job: Job) -> None:
         self._processes[arm] = Process(job, self._timeout)
