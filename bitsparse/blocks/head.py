@@ -126,7 +126,7 @@ class _Loss(torch.autograd.Function):
 
 
 def _why_not_in_fp8(x: Tensor, weight: Tensor, walk: Walk) -> str:
-    if walk.trains_bias and not walk.trains_weight:
+    if walk.trains_only_bias:
         return "a head that trains its bias but not its weight"
     if walk.padding or not suits(x, weight) or not fp8_head.takes(walk.cap):
         return "a head that lacks bf16, sizes that 64 divides, or a soft cap of at most 15 that is no tanh or sigmoid"
@@ -155,15 +155,13 @@ def loss(
         if reason := _why_not_in_fp8(x, weight, walk):
             options.fp8.left_out.add(reason)
         fp8 = not reason
-    # The faster forms get the bias's gradient from the weight's matmul, which a frozen weight is spared.
-    trains_only_bias = walk.trains_bias and not walk.trains_weight
     call = _Call(
         walk=walk,
         eps=eps,
         training=training,
         is_summed=is_summed,
         # Of 16-bit types, only bf16 has the range for a gradient that is not yet divided by the softmax's total.
-        from_logits=not training or trains_only_bias or x.dtype != torch.bfloat16,
+        from_logits=not training or walk.trains_only_bias or x.dtype != torch.bfloat16,
         fp8=fp8,
         add_to_grad=options.add_to_grad,
     )

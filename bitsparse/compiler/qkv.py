@@ -122,8 +122,7 @@ def _replace(rewriter: Rewriter, q: _Candidate, k: _Candidate, v: _Layer) -> Non
         k_factor=k.rotated.factor,
     )
     if lacks_norm:
-        rewriter.replace(QKV_WITHOUT_NORM, attention.qkv, outputs, layers, operands)
-        rewriter.miss(QKV_WITHOUT_NORM, lacks_norm)
+        rewriter.replace(QKV_WITHOUT_NORM, attention.qkv, outputs, layers, operands, lacks_norm)
         return
     for channels, output in _slices_of_input(rewriter, layers[0]):
         with suppress(Mismatch):

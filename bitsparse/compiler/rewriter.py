@@ -75,10 +75,20 @@ class Rewriter:
         return self.editor.activation(stream, dtype, width, leading)
 
     def replace(
-        self, piece: str, function: Callable[..., Any], outputs: list[Output], layers: list[Linear], operands: Operands
+        self,
+        piece: str,
+        function: Callable[..., Any],
+        outputs: list[Output],
+        layers: list[Linear],
+        operands: Operands,
+        lacks: Mismatch | None = None,
     ) -> None:
+        """`lacks` is why the stand-in takes only a part of its piece, if it does."""
+
         def make_call(arguments: dict[str, Any]) -> fx.Node:
             return self.graph.call_function(function, (self.options,), arguments)
 
         self.editor.replace(outputs, [layer.product for layer in layers], operands, make_call)
         self.pieces.counts[piece] += 1
+        if lacks:
+            self.miss(piece, lacks)

@@ -77,10 +77,8 @@ def _head(rewriter: Rewriter, term: Term, node: fx.Node) -> None:
     operands |= {"targets": rewriter.editor.indices(loss.targets), "cap": loss.cap, "padding": loss.padding}
     operands |= {"reduction": loss.reduction, "ignore_index": loss.ignore_index, "dtype": term.dtype}
     output = Output(node, (term.numel,) if loss.reduction == "none" else ())
-    rewriter.replace(HEAD_WITHOUT_NORM if lacks_norm else "head", _loss, [output], [loss.layer], operands)
+    rewriter.replace(HEAD_WITHOUT_NORM if lacks_norm else "head", _loss, [output], [loss.layer], operands, lacks_norm)
     rewriter.done.add(term)
-    if lacks_norm:
-        rewriter.miss(HEAD_WITHOUT_NORM, lacks_norm)
 
 
 def _head_in_chunks(inductor: bool, rewriter: Rewriter, term: Term, node: fx.Node) -> None:
@@ -143,10 +141,8 @@ def _mlp(rewriter: Rewriter, reader: Recogniser, found: MLP, term: Term, node: f
     name = "MLP" if lacks is None else PART_OF_AN_MLP
     operands |= _mlp_operands(rewriter, found)
     output = Output(node, (*leading, found.down.fan_out))
-    rewriter.replace(name, mlp.mlp, [output], [found.up, found.down], operands)
+    rewriter.replace(name, mlp.mlp, [output], [found.up, found.down], operands, lacks)
     _note_mlp(rewriter, found)
-    if lacks:
-        rewriter.miss(name, lacks)
 
 
 def _mlp_alone(cache_mlp: CacheMLP, rewriter: Rewriter, term: Term, node: fx.Node) -> None:

@@ -19,7 +19,7 @@ from .replay import EAGER_PASSES
 
 Tensors = dict[str, Tensor]
 
-OUTPUT = "(the output)"
+_OUTPUT = "(the output)"
 _SMALL = "(small parameters)"
 _SMALL_NUMEL = 64  # The rounding error of fewer values is too much a matter of chance, so these are judged together.
 _MOST_DRAWS = 16  # of the small parameters' errors, which a single scalar often dominates
@@ -156,7 +156,7 @@ def _results_of_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     generator = torch.Generator().manual_seed(0)
     signs = [2 * torch.randint(2, end.shape, generator=generator).to(end) - 1 for end in ends]
     torch.autograd.backward(ends, signs)
-    results = {OUTPUT: torch.cat([_flat(end) for end in ends])} | take_gradients(model)
+    results = {_OUTPUT: torch.cat([_flat(end) for end in ends])} | take_gradients(model)
     return {name: values.cpu() for name, values in results.items()}
 
 
@@ -180,7 +180,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _errors(found: Tensors, expected: Tensors, exact: Tensors, least_limit: float) -> dict[str, Error]:
-    typical = statistics.median(_size(grad) for name, grad in exact.items() if name != OUTPUT)
+    typical = statistics.median(_size(grad) for name, grad in exact.items() if name != _OUTPUT)
     errors = {}
     for name, truth in exact.items():
         size = max(_size(truth), _NEGLIGIBLE * typical, torch.finfo(torch.float32).tiny)
@@ -188,7 +188,7 @@ def _errors(found: Tensors, expected: Tensors, exact: Tensors, least_limit: floa
         errors[name] = Error(_size(found[name] - truth) / size, plain, max(least_limit, _ROUNDING_MARGIN * plain))
     # A loss is one value, whose plain error may be next to nothing by chance.
     usual_limit = statistics.median(error.limit for error in errors.values())
-    errors[OUTPUT] = errors[OUTPUT]._replace(limit=max(errors[OUTPUT].limit, usual_limit))
+    errors[_OUTPUT] = errors[_OUTPUT]._replace(limit=max(errors[_OUTPUT].limit, usual_limit))
     return errors
 
 

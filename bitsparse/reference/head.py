@@ -40,6 +40,11 @@ class Walk(NamedTuple):
     padding: int = 0  # last columns that are no classes. Their logits are so low that the cap is flat there
 
     @property
+    def trains_only_bias(self) -> bool:
+        """The faster forms get the bias's gradient from the weight's matmul, which a frozen weight is spared."""
+        return self.trains_bias and not self.trains_weight
+
+    @property
     def excess(self) -> float:
         """What the padding adds to each softmax's total."""
         return self.padding * math.exp(-self.cap.limit)

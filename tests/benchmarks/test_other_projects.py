@@ -63,6 +63,7 @@ def test_each_arm_trains_and_all_are_measured_on_the_same_weights(flags, tmp_pat
 
 def test_nanochats_model_has_no_window_and_its_errors_add_up_over_uneven_parts(flags, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(compile_cases, "_PLAIN_ROWS", 2)
     with mock.patch.dict(sys.modules):
         case = compile_cases.build(compile_cases.Settings(**flags), "nanochat", CPU)
     assert case.model.config.window_pattern == "L" and case.batch[0].shape == (5, 8)

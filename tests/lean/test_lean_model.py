@@ -75,9 +75,8 @@ def test_what_a_block_keeps_in_tensors_of_the_models_width(device, settings, wid
 def test_the_head_never_holds_more_than_a_chunk_of_logits():
     x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 1024, 8), (500, 8)))
     with torch.profiler.profile(profile_memory=True) as profile:
-        head.loss(Options(head_chunk=64), x, torch.randint(500, (1, 1024)), Cap(15, 15), 1e-7, weight=weight)[
-            0
-        ].backward()
+        (loss,) = head.loss(Options(head_chunk=64), x, torch.randint(500, (1, 1024)), Cap(15, 15), 1e-7, weight=weight)
+        loss.backward()
     assert 64 * 500 * 4 <= max(event.self_cpu_memory_usage for event in profile.events()) < 1024 * 500
 
 
