@@ -17,6 +17,15 @@ from bitsparse import reference
 from bitsparse.storage.format import MISS
 
 ROOT = Path(__file__).parents[2]
+COMPILING = """
+import torch, bitsparse
+from torch import nn
+model = bitsparse.compile(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)), inductor=False)
+x = torch.randn(64, 64)
+model(x).sum().backward()
+assert bitsparse.report(model)["MLP"].count == 1 and bitsparse.verify(model, x)
+print(bitsparse.__file__)
+"""
 
 
 @pytest.fixture
@@ -44,6 +53,10 @@ def test_the_wheel_passes_outside_the_checkout(tmp_path):
     assert f"BitSparse {bitsparse.__version__}," in result.stdout and f"torch {torch.__version__}" in result.stdout
     kept = dict(re.findall(r"(dense|checkpointing|BitSparse) +[\d.]+ +[\d.]+ +([\d.]+)\n", result.stdout))
     assert float(kept["dense"]) > 3 * float(kept["BitSparse"]) > float(kept["checkpointing"]) == 0
+
+    result = subprocess.run([sys.executable, "-c", COMPILING], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert str(tmp_path / "site") in result.stdout
 
 
 @pytest.mark.parametrize(
