@@ -79,7 +79,7 @@ class Settings:
     lean: bool = setting(True, "let kernels that keep less stand in for the pieces of the model that they compute")
     attention_cache: Literal["keep", "recompute"] = setting("keep", "keep q, k and v, or with lean recompute them")
     fp8: bool = setting(False, "with lean, run the MLPs' and the head's matmuls in FP8; this changes the results")
-    deterministic: bool = setting(False, "with lean, make a run repeat to the bit, whatever its ffn_cache")
+    deterministic: bool | Literal["auto"] = setting("auto", "with lean, repeat a run to the bit; auto if that is free")
     compile: bool = setting(True, "torch.compile the model, or with lean whatever no kernel stands in for")
     replay: bool = setting(True, "replay passes as CUDA graphs")
     verify: bool = setting(False, "before training, check the compiled model's gradients against plain PyTorch's")
@@ -103,8 +103,11 @@ class Settings:
             if (value := getattr(self, name)) % unit:
                 nearest = max(1, value // unit) * unit
                 raise Refusal(f"{name} {value} is not a multiple of {what}, {unit}; try --{name} {nearest}")
-        recomputes = self.attention_cache == "recompute"
-        needing_lean = {"fp8": self.fp8, "deterministic": self.deterministic, "attention_cache = recompute": recomputes}
+        needing_lean = {
+            "fp8": self.fp8,
+            "deterministic": self.deterministic is True,
+            "attention_cache = recompute": self.attention_cache == "recompute",
+        }
         for name, is_set in needing_lean.items():
             if is_set and not self.lean:
                 raise Refusal(f"{name} needs lean; pass --lean true")

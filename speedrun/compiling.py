@@ -11,13 +11,13 @@ from bitsparse.compiler.runner import Choices
 from speedrun import ranks
 from speedrun.settings import RunSettings
 
-WITHOUT_LEAN: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False, "deterministic": False}
+WITHOUT_LEAN: dict[str, Any] = {"lean": False, "attention_cache": "keep", "fp8": False, "deterministic": "auto"}
 
 
 def arguments(settings: RunSettings) -> dict[str, Any]:
     names = "ffn_cache", "lean", "attention_cache", "fp8", "replay", "arena_density", "sign_packing"
     chosen = {name: getattr(settings, name) for name in names}
-    deterministic = getattr(settings, "deterministic", False)  # A user's copy of the recipe may not have it.
+    deterministic = getattr(settings, "deterministic", "auto")  # A user's copy of the recipe may not have it.
     return chosen | {"inductor": settings.compile, "deterministic": deterministic}
 
 

@@ -8,14 +8,14 @@ from offline_build import building_for
 
 from bitsparse.fp8 import E4M3, E5M2, Scaled
 from bitsparse.kernels import portable
-from bitsparse.kernels.hopper import fp8, fused, head, lean, rotary, tiles
+from bitsparse.kernels.hopper import attention, fp8, fused, head, lean, rotary, tiles
 from bitsparse.reference.attention import Attended
 from bitsparse.reference.fp8 import Activation, Targets
 from bitsparse.reference.head import Cap, Walk
 from bitsparse.reference.hidden import Hidden, RowScaled, Up
 from bitsparse.reference.lean import Layers, Mix
 from bitsparse.reference.lookup import Gated, Order
-from bitsparse.reference.rotary import Heads, Turning
+from bitsparse.reference.rotary import Heads, LayerGradient, Rotated, Turning, parts_of
 from bitsparse.storage.format import Tiles, new_index, new_store
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -31,6 +31,8 @@ HIDDEN = Hidden(Z, Z, torch.empty(2, 3072), squared=True)
 QKV, HEADS = Up(UP.x, empty(2304, 768), empty(2304)), Heads(128, 6, 6, 16, 1e-7)
 TURNS = torch.empty(36, 128, dtype=torch.float16)
 ATTENDED = Attended(*empty(4, 2, 6, 128, 128), torch.empty(2, 6, 128))
+ROTATED = Rotated(empty(128 * 2304), torch.empty(12, 128), QKV.bias, torch.empty(128), TURNS)
+PARTS = parts_of(ROTATED, HEADS, LayerGradient.empty(ROTATED, HEADS))
 CAP, TANH = Cap(15.0, 15.0), Cap(11.5, 15.0, 5.0, is_tanh=True)
 
 
@@ -54,22 +56,24 @@ def test_portable_kernels(capability):
             portable.normalize_backward(x, torch.empty(x.size(1)), 1e-7, portable.normalize(x, None, 1e-7), x)
         scales = portable.row_scales(portable.sum_squares(wide, wide), 8192, 1e-7).scales
         portable.make_turns(Turning(torch.empty(64)), 16, torch.bfloat16)
-        qkv, head_scales = portable.rotated_qkv(QKV, scales, HEADS, TURNS)
-        portable.rotate_backward(qkv, head_scales, QKV.bias, scales, HEADS, TURNS, (UP.x,) * 3)
+        portable.rotated_qkv(QKV, scales, HEADS, TURNS)
+        for part in PARTS[1:]:
+            portable.rotate_backward(part, part.y)
         portable.through_norm(UP.x, empty(768, 768), UP.x, scales, UP.x)
         portable.mix_backward(Mix(UP.x, UP.x, scale, scale), portable.mix(Mix(UP.x, UP.x, scale, scale))[0], UP.x)
         gated = Gated(UP.weight, empty(128, 6))
         portable.add_to_rows(UP.weight, Order.of(targets), portable.add_gated_rows(UP.x, targets, gated), gated)
-        portable.attend_backward(ATTENDED, 0.1, ATTENDED.out)
+        portable.attend_backward(ATTENDED, 0.1, ATTENDED.out, (None,) * 3)
         portable.fold(layers, torch.bfloat16)
         for each in layers, without_bias:
             portable.unfold(each.weights[0], HIDDEN.grad_sums, each, each, fresh=False)
         portable.differentiate(portable.activate(UP, True, None), HIDDEN, UP.x, UP.weight.T)
         portable.differentiate_logits(Z, targets, portable.logits_and_totals(*UP, CAP)[1], TANH)
+        portable.factorize(UP, targets, Walk(CAP, [], True, True))
         if capability >= 89:
             r, x, weight = (Scaled(matrix.to(e4m3), scale) for matrix in (Z, UP.x, UP.weight))
             portable.recompute_e4m3(r, TILES, x, weight, UP.bias, Z.dtype)
-    assert len(built) == 31 + (capability >= 89)
+    assert len(built) == 34 + (capability >= 89)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in built)
     for kernel in built:  # A sum that the compiler takes twice, in two layouts, can triple a kernel's time.
         assert kernel.asm["ttgir"].count('"tt.reduce"') <= kernel.asm["ttir"].count('"tt.reduce"'), kernel.name
@@ -113,7 +117,9 @@ def test_hopper_kernels():
         rotary.rotated_qkv(QKV, scales, Heads(64, 24, 6, 16, 1e-7, False, 1.2), torch.empty(36, 64))
         for cap in CAP, TANH:
             head.factorize(UP, torch.zeros(128, dtype=torch.int64), Walk(cap, [], True, True))
-    assert len(built) == 19
+        attention.attend_backward(ATTENDED, 0.1, ATTENDED.out, (*PARTS[:2], None))
+    assert len(built) == 21
+    assert all(kernel.metadata.shared <= SHARED_BYTES[90] for kernel in built)
     assert_matmuls_fit(built, 11)
 
 

@@ -10,7 +10,8 @@ from ..kernels import kernels_for
 from ..ops import plain_context
 from ..reference.hidden import Up
 from ..reference.lean import Layers
-from ..reference.rotary import Heads, Turning
+from ..reference.rotary import Heads, LayerGradient, Rotated, Turning, parts_of
+from ..storage.format import aligned
 from . import gradients, recompute, sums
 from .gradients import Gradients, first_derivative_only, is_trained, rows_of, shaped
 from .options import Options
@@ -23,10 +24,23 @@ class Table(NamedTuple):
     stride: int  # from one position to the next
 
 
+class Handover(NamedTuple):
+    """Lets attention's backward take the gradients of q and k, and perhaps of v, back through the norm and the rotary.
+
+    The tensors of `stubs` hold no values. They are there for autograd to bring their gradients to `_QKV`.
+    """
+
+    heads: Heads
+    count: int  # type: ignore[assignment]  # of the first among q, k and v that go to attention and nowhere else
+    rotated: Rotated
+    stubs: LayerGradient
+
+
 class _Call(NamedTuple):
     heads: Heads
     eps: float | None  # None without a norm
     channels: slice | None  # of the normed input, which other code wants too
+    handed_over: int  # as `Handover.count`, or 0
 
 
 class _QKV(torch.autograd.Function):
@@ -41,7 +55,7 @@ class _QKV(torch.autograd.Function):
         squares: Tensor | None,
         stream: Tensor,
         *parameters: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
+    ) -> tuple[Tensor | Rotated | None, ...]:
         kernels = kernels_for(stream)
         heads = call.heads
         x = rows_of(stream)
@@ -60,8 +74,10 @@ class _QKV(torch.autograd.Function):
 
         if options.recompute_attention:
             recompute.offer(qkv, remake, x, weight, bias, scales, turns)
+        has_bias = any(each is not None for each in layers.biases)
+        rotated = Rotated(qkv, head_scales, bias if has_bias else None, scales, turns)
         watched = layers.gains, *layers.weights  # so that autograd notices a change to them
-        ctx.save_for_backward(x, weight, bias, scales, turns, qkv, head_scales, *watched)
+        ctx.save_for_backward(x, weight, *rotated, *watched)
         ctx.set_materialize_grads(False)
         ctx.layers = layers
         ctx.call = call
@@ -69,19 +85,21 @@ class _QKV(torch.autograd.Function):
         ctx.receiver = sums.receiver_of(stream)
         ctx.add_to_grad = options.add_to_grad
         q, k, v = (part.unflatten(0, stream.shape[:2]).detach() for part in heads.parts(qkv))
-        return q, k, v, normed, stream.detach()
+        shapes = LayerGradient.empty(rotated, heads, "meta")
+        stubs = [x.new_empty((), dtype=like.dtype).expand(like.shape).detach() for like in shapes]
+        return q, k, v, normed, stream.detach(), *stubs, rotated
 
     @staticmethod
     @first_derivative_only
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        x, weight, bias, scales, turns, qkv, head_scales, *_ = ctx.saved_tensors
-        *d_parts, d_normed, d_stream = grads
+        x, weight, *saved = ctx.saved_tensors
+        rotated = Rotated(*saved[: len(Rotated._fields)])
+        scales = rotated.scales
+        d_normed, d_stream = grads[3:5]
         kernels = kernels_for(x)
         call: _Call = ctx.call
         with plain_context(x):
-            pairs = zip(d_parts, call.heads.parts(qkv), strict=True)
-            d_qkv = tuple(torch.zeros_like(part) if grad is None else rows_of(grad.flatten(2)) for grad, part in pairs)
-            u, d_bias, products = kernels.rotate_backward(qkv, head_scales, bias, scales, call.heads, turns, d_qkv)
+            u, d_bias, products = _layer_gradient(rotated, call, grads[:3], grads[5:8])
             d_layers = gradients.of_layers(ctx.layers, u, x, d_bias, ctx.add_to_grad)
             if call.eps is None:
                 assert d_stream is None
@@ -96,6 +114,17 @@ class _QKV(torch.autograd.Function):
                 if ctx.receiver is not None:
                     dx_sums[0, call.channels].add_(u_normed.sum(0))
         return None, None, None, None, sums.send(ctx, ctx.receiver, dx.view(ctx.shape), dx_sums), *d_layers
+
+
+def _layer_gradient(rotated: Rotated, call: _Call, d_qkv: Gradients, d_stubs: Gradients) -> LayerGradient:
+    """Fills in whatever attention's backward has not."""
+    begun = [grad for grad in d_stubs if grad is not None]
+    gradient = LayerGradient(*begun) if begun else LayerGradient.empty(rotated, call.heads)
+    pairs = list(zip(parts_of(rotated, call.heads, gradient), d_qkv, strict=True))
+    for part, grad in pairs[call.handed_over if begun else 0 :]:
+        dy = torch.zeros_like(part.y) if grad is None else aligned(grad.flatten(0, 1))
+        kernels_for(dy).rotate_backward(part, dy)
+    return gradient
 
 
 class _NormedLayers(torch.autograd.Function):
@@ -198,9 +227,10 @@ def qkv(
     eps: float | None = None,
     channels: tuple[int, int] | None = None,
     squares: Tensor | None = None,
+    handed_over: int = 0,
     **tensors: Tensor,
-) -> tuple[Tensor | None, ...]:
-    """q, k, v, this range of `channels` of the normed x, and x again, from three layers or one merged layer.
+) -> tuple[Tensor | Handover | None, ...]:
+    """q, k, v, this range of `channels` of the normed x, a `Handover` and x again, from three layers or a merged one.
 
     The tensors are the layers' parameters, and `angular_freq` or else `cos` and `sin`, in which the `tables` lie.
     `squares` is x's `sum_squares`, if the stand-in before this one has them.
@@ -213,11 +243,12 @@ def qkv(
         turning = Turning(None, cos, sin, direction)
     with plain_context(x):
         turns = kernels_for(x).make_turns(turning, heads.positions, x.dtype)
-        call = _Call(heads, eps, None if channels is None else slice(*channels))
-        q, k, v, normed, passed = _QKV.apply(options, call, turns, squares, x, *_flat(tensors, count))
+        call = _Call(heads, eps, None if channels is None else slice(*channels), handed_over)
+        q, k, v, normed, passed, *stubs, rotated = _QKV.apply(options, call, turns, squares, x, *_flat(tensors, count))
+        handover = Handover(heads, handed_over, rotated, LayerGradient(*stubs))
         if normed is not None and "gains" in tensors:
             normed = normed * tensors["gains"][call.channels]
-        return q, k, v, None if normed is None else normed.to(x.dtype), passed
+        return q, k, v, None if normed is None else normed.to(x.dtype), handover, passed
 
 
 def _read(flat: Tensor, table: Table, heads: Heads) -> Tensor:

@@ -62,6 +62,27 @@ def _from_logits(up: Up, targets: Tensor, walk: Walk, training: bool) -> HeadRes
     )
 
 
+def _from_factors(up: Up, targets: Tensor, walk: Walk) -> HeadResults:
+    """x becomes its own gradient, but for the right factor. The bias gets a gradient only if the weight does."""
+    x, weight, _ = up
+    kernels = kernels_for(x)
+    width = x.size(1)
+    products = x.new_empty(len(weight), walk.inputs(x), dtype=torch.float32) if walk.trains_weight else None
+    per_chunk = []
+    for chunk in walk.chunks:
+        found = kernels.factorize(up._replace(x=x[chunk]), targets[chunk], walk)
+        per_chunk.append((found.target_logits, found.totals, found.right))
+        torch.mm(found.left, weight, out=x[chunk])
+        if products is not None:
+            kernels.add_product(products, found.left.T, found.folded, fresh=chunk.start == 0)
+        del found  # before the next chunk's are made
+    target_logits, totals, right = map(torch.cat, zip(*per_chunk, strict=True))
+    if products is None:
+        return HeadResults(target_logits, totals, right, None, None)
+    d_bias = products[:, width] + products[:, width + 1] if walk.trains_bias else None
+    return HeadResults(target_logits, totals, right, products[:, :width], d_bias)
+
+
 def _walk_logits(x: Tensor, layer: Layers, targets: Tensor, call: _Call) -> HeadResults:
     walk = call.walk
     weight, bias = kernels_for(x).fold(layer, x.dtype)
@@ -72,9 +93,9 @@ def _walk_logits(x: Tensor, layer: Layers, targets: Tensor, call: _Call) -> Head
     up = Up(x, weight, bias)
     if call.fp8:
         return fp8_head.differentiate(up, targets, walk)
-    if not call.from_logits and (fused := kernels_for(x).fused(x[walk.chunks[0]], weight)):
-        return fused.differentiate_head(up, targets, walk)
-    return _from_logits(up, targets, walk, call.training)
+    if call.from_logits:
+        return _from_logits(up, targets, walk, call.training)
+    return _from_factors(up, targets, walk)
 
 
 class _Loss(torch.autograd.Function):

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from . import compat
+from .causal import Deterministic
 from .runner import AttentionCache, Choices, FFNCache, Runner
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,7 +33,7 @@ def compile(
     arena_density: float = 0.25,
     sign_packing: bool = False,
     inductor: bool = True,
-    deterministic: bool = False,
+    deterministic: Deterministic = "auto",
 ) -> Model:
     """Use this where you would use `torch.compile(model)`. The first call with each shape traces the model.
 
@@ -44,7 +45,8 @@ def compile(
     arena_density: the arena's size, as a share of the MLPs' dense hidden tensors. What finds no room is recomputed.
     sign_packing: store the nonzero values in 15 bits.
     inductor: compile the code that no kernel stands in for. Otherwise it runs as plain PyTorch.
-    deterministic: with lean, give causal attention a backward that repeats to the bit, as all the kernels do.
+    deterministic: with lean, give causal attention a backward that repeats to the bit, as all the kernels do. With
+        "auto" it gets one where that costs no time: on a Hopper GPU, in rows of up to 4,096 tokens.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"bitsparse.compile takes an nn.Module, not a {type(model).__name__}")

@@ -15,6 +15,7 @@ from ..blocks import mlp, recompute
 from ..blocks.options import Options
 from . import compat, rewriting, segments
 from .canonical import Form
+from .causal import Deterministic
 from .operations import subgraphs_of
 from .pieces import QKV_WITHOUT_NORM, Pieces
 
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
     inductor: bool
     ffn_cache: str | None = None  # these two only without lean, whose stand-ins read them as they run
     sign_packing: bool = False
-    deterministic: bool = False  # only with lean
+    deterministic: Deterministic = False  # only with lean
 
     @property
     def is_eager(self) -> bool:

@@ -24,7 +24,9 @@ from .terms import Term
 CacheMLP = Callable[[dict[str, Any]], fx.Node]
 
 
-def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool, deterministic: bool) -> Pieces:
+def stand_in(
+    graph: fx.Graph, form: Form, options: fx.Node, inductor: bool, deterministic: causal.Deterministic
+) -> Pieces:
     """With lean. The larger pieces come first, since an MLP ends in a projection and an addition."""
     rewriter = Rewriter(graph, form, options)
     if not form.operations.unknown_switch:
@@ -41,8 +43,8 @@ def stand_in(graph: fx.Graph, form: Form, options: fx.Node, inductor: bool, dete
         linking.link_residual_stream(graph)
         linking.share_sorted_tokens(graph, options)
     add_misses(rewriter, ["embedding", "qkv", "MLP", "head"])
-    if deterministic:
-        causal.replace(rewriter)
+    if deterministic is True or (deterministic and not form.operations.unknown_switch):
+        causal.replace(rewriter, is_required=deterministic is True)
     return rewriter.pieces
 
 

@@ -14,6 +14,7 @@ from ..compat import in_forward_mode, in_func_transform
 from ..storage.arena import Arena
 from ..storage.format import MAX_BYTES, UNIT_BYTES
 from . import compat
+from .causal import Deterministic
 from .operations import tensors_of
 from .pieces import BEHIND, Pieces
 from .programs import Plan
@@ -38,7 +39,7 @@ class Choices:
     arena_density: float
     sign_packing: bool
     inductor: bool
-    deterministic: bool = False
+    deterministic: Deterministic = "auto"
 
     def __post_init__(self) -> None:
         for name, kind in ("ffn_cache", FFNCache), ("attention_cache", AttentionCache):
@@ -48,7 +49,9 @@ class Choices:
             raise ValueError(f"arena_density is from 0 to 1, not {self.arena_density}")
         if not self.lean and self.fp8:
             raise ValueError("fp8 needs lean=True")
-        if not self.lean and self.deterministic:
+        if not isinstance(self.deterministic, bool) and self.deterministic != "auto":
+            raise ValueError(f'deterministic is True, False or "auto", not {self.deterministic!r}')
+        if not self.lean and self.deterministic is True:
             raise ValueError("deterministic needs lean=True")
         if not self.lean and self.attention_cache == "recompute":
             raise ValueError('attention_cache="recompute" needs lean=True')

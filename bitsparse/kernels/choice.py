@@ -16,6 +16,7 @@ from ..storage.format import TILE
 # The Hopper kernels lean on how this compiler lays out shared memory and lowers scalars.
 _TESTED_TRITON = ("3.6", "3.7", "3.8", "3.9")
 _FUSED_ROWS = 2048  # With fewer, fusing gains the device little, and takes the host longer.
+_ATTENTION_POSITIONS = 4096  # With more, its seven matmuls against PyTorch's five outweigh the passes that it saves.
 
 
 def kernel_path(rows: int, width: int, hidden: int, dtype: torch.dtype, device: torch.device | str) -> str:
@@ -36,6 +37,15 @@ def fuses(x: Tensor, weight: Tensor) -> bool:
 
 def suits_hopper_tiles(matrix: Tensor) -> bool:
     return _suits_warps(matrix.size(1), matrix.dtype)
+
+
+def suits_hopper_attention(q: Tensor) -> bool:
+    return q.size(3) in (64, 128)
+
+
+def attention_keeps_pace(q: Tensor) -> bool:
+    """Whether our backward of causal attention, which repeats exactly, is known to cost no more than PyTorch's."""
+    return is_hopper(q.device) and suits_hopper_attention(q) and q.size(2) <= _ATTENTION_POSITIONS
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -8,13 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..reference.attention import Attended
+from ..reference.attention import Attended, Parts
 from ..reference.fp8 import Activation, HiddenGradient, Layout, Targets
-from ..reference.head import Cap, HeadResults, Walk
+from ..reference.head import Cap, Factors, Walk
 from ..reference.hidden import Hidden, Up
 from ..reference.lean import Layers, Mix, MixGradient, Scales
 from ..reference.lookup import Gated, Order
-from ..reference.rotary import Heads, Turning
+from ..reference.rotary import Heads, Part, Turning
 from ..reference.routing import Routing
 from ..reference.scaled import Scaled
 from ..storage.format import Tiles
@@ -29,7 +29,6 @@ class FusedKernels(Protocol):
     def up_and_pack(self, up: Up, tiles: Tiles, squared: bool, row_scales: Tensor | None, /) -> Tensor: ...
     def down_and_unpack(self, hidden: Hidden, tiles: Tiles, dy: Tensor, w_down: Tensor, /) -> None: ...
     def recompute_and_differentiate(self, hidden: Hidden, tiles: Tiles, up: Up, /) -> None: ...
-    def differentiate_head(self, up: Up, targets: Tensor, walk: Walk, /) -> HeadResults: ...
 
 
 class FP8Kernels(Protocol):
@@ -112,25 +111,19 @@ class Kernels(Protocol):
     # q, k and v
     def make_turns(self, turning: Turning, positions: int, dtype: torch.dtype) -> Tensor: ...
     def rotated_qkv(self, up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> Pair: ...
-    def rotate_backward(
-        self,
-        qkv: Tensor,
-        head_scales: Tensor,
-        bias: Tensor,
-        scales: Tensor,
-        heads: Heads,
-        turns: Tensor,
-        grads: tuple[Tensor, ...],
-    ) -> Triple: ...
+    def rotate_backward(self, part: Part, grad: Tensor) -> None: ...
 
     # Causal attention
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended: ...
-    def attend_backward(self, attended: Attended, scale: float, grad: Tensor) -> Triple: ...
+    def attend_backward(
+        self, attended: Attended, scale: float, grad: Tensor, parts: Parts
+    ) -> tuple[Tensor | None, ...]: ...
 
     # The dense activation
     def activate(self, up: Up, squared: bool, scales: Tensor | None) -> Tensor: ...
     def differentiate(self, activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None: ...
 
     # The head
+    def factorize(self, up: Up, targets: Tensor, walk: Walk) -> Factors: ...
     def logits_and_totals(self, x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> Pair: ...
     def differentiate_logits(self, logits: Tensor, targets: Tensor, totals: Tensor, cap: Cap) -> Tensor: ...

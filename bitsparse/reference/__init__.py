@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import fp8
 from .attention import attend, attend_backward
-from .head import differentiate_logits, logits_and_totals
+from .head import differentiate_logits, factorize, logits_and_totals
 from .lean import (
     activate,
     add_product,

@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .rotary import Part
+
+Parts = tuple[Part | None, ...]  # for each of q, k and v that comes straight from `rotated_qkv`
+
 
 class Attended(NamedTuple):
     """What forward leaves for backward. The first four are [rows, heads, positions, channels]."""
@@ -23,7 +27,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended:
     return Attended(q, k, v, torch.empty_like(q).copy_(out), scores.logsumexp(-1))
 
 
-def attend_backward(attended: Attended, scale: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def attend_backward(attended: Attended, scale: float, grad: Tensor, parts: Parts) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k and v. A back end may take one on through `rotate_backward`, and return None for it."""
     q, k, v, out, log_totals = attended
     grad = grad.float()
     shares = (_scores(q, k, scale) - log_totals[..., None]).exp()

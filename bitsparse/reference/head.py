@@ -1,4 +1,17 @@
-"""The head's steps in plain PyTorch. Its cap bounds the logits, so the softmax takes no maximum out."""
+"""The head's steps in plain PyTorch. Its cap bounds the logits, so the softmax takes no maximum out.
+
+With e = exp(cap(z)), the gradient of a token's logit z is
+
+    (e - total, at the target) · slope(z)  ×  1 / total
+    (e, elsewhere)
+
+The left factor needs the total at one place in a row. So it can take the logits' place in the pass that sums them, and
+that place is put right afterwards. The right factor is one number per token. It is folded into x for the weight's
+gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
+
+A logit in bf16 takes few values, and each would round the left factor the same way in every token. Those errors would
+add up over the batch. So each token moves a number of its own, its lift, from the right factor to the left.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .hidden import Up
+
 IGNORED = -100  # a target that F.cross_entropy leaves out
+_EXTRA_INPUTS = 8  # the bias's, what rounding takes from that, and zeros that keep rows a multiple of 16 bytes
 
 
 class Cap(NamedTuple):
@@ -44,6 +60,10 @@ class Walk(NamedTuple):
         """The faster forms get the bias's gradient from the weight's matmul, which a frozen weight is spared."""
         return self.trains_bias and not self.trains_weight
 
+    def inputs(self, x: Tensor) -> int:
+        """The columns of `Factors.folded`."""
+        return x.size(1) + (_EXTRA_INPUTS if self.trains_bias else 0)
+
     @property
     def excess(self) -> float:
         """What the padding adds to each softmax's total."""
@@ -58,6 +78,33 @@ class HeadResults(NamedTuple):
     factors: Tensor  # [tokens]; what each row of the input's gradient has yet to be multiplied by
     d_weight: Tensor | None
     d_bias: Tensor | None
+
+
+class Factors(NamedTuple):
+    """Of the gradient of one chunk's logits. A back end may move any positive number from one factor to the other."""
+
+    target_logits: Tensor
+    totals: Tensor
+    left: Tensor  # [tokens, vocabulary]
+    right: Tensor  # [tokens]
+    folded: Tensor  # x with its extra inputs, times the right factor
+
+
+def factorize(up: Up, targets: Tensor, walk: Walk) -> Factors:
+    x = up.x
+    z = F.linear(*up).float()
+    columns = columns_of(targets)
+    e = walk.cap.of(z).exp()
+    totals = e.sum(1) - walk.excess
+    lifts = torch.exp2(torch.arange(len(x), device=x.device) % 64 / 64)
+    left = e.scatter_add_(1, columns, -totals[:, None]) * walk.cap.slope(z) * lifts[:, None]
+    right = (targets != IGNORED) / (totals * lifts)
+    folded = x.new_zeros(len(x), walk.inputs(x))
+    folded[:, : x.size(1)] = x * right[:, None]
+    if walk.trains_bias:
+        folded[:, x.size(1)] = right
+        folded[:, x.size(1) + 1] = right - right.type_as(x)
+    return Factors(z.gather(1, columns)[:, 0], totals, left.type_as(x), right, folded)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:

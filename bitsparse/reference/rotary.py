@@ -8,6 +8,7 @@ head's factor f and the norm's scale σ, the gradient of the layer's output is
     σ Tᵀ (f g − y ⟨g, y⟩ / (f · width · ρ²))    if it comes first
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -63,6 +64,72 @@ class Heads(NamedTuple):
         return [piece.view(tokens, -1, self.width) for piece in pieces]
 
 
+class Rotated(NamedTuple):
+    """What backward needs of a call of `rotated_qkv`."""
+
+    qkv: Tensor
+    head_scales: Tensor
+    bias: Tensor | None
+    scales: Tensor
+    turns: Tensor
+
+
+class LayerGradient(NamedTuple):
+    """Of the layer that makes q, k and v. `lean` explains these."""
+
+    u: Tensor  # [tokens, outputs]
+    d_bias: Tensor  # [parts, outputs]; the rows sum to the bias's gradient
+    products: Tensor  # [heads of q, k and v, tokens]; the rows sum to ⟨u, z − b⟩
+
+    @classmethod
+    def empty(cls, rotated: Rotated, heads: Heads, device: torch.device | str | None = None) -> "LayerGradient":
+        """`d_bias` is zeros, with a part for each 64 positions of at least four rows. A back end may use fewer."""
+        tokens = len(rotated.scales)
+        count = sum(heads.counts)
+        parts = math.ceil(heads.positions / 64) * max(tokens // heads.positions, 4)
+        outputs = count * heads.width
+        return cls(
+            u=rotated.qkv.new_empty(tokens, outputs, device=device),
+            d_bias=rotated.scales.new_zeros(0 if rotated.bias is None else parts, outputs, device=device),
+            products=rotated.scales.new_empty(count, tokens, device=device),
+        )
+
+
+class Part(NamedTuple):
+    """q, k or v, with its share of `Rotated` and of the `LayerGradient` that backward fills."""
+
+    y: Tensor  # [tokens, heads, width]
+    heads: Heads
+    factor: float
+    scales: Tensor
+    bias: Tensor | None
+    head_scales: Tensor | None  # v has neither of these two
+    turns: Tensor | None
+    gradient: LayerGradient
+
+
+def parts_of(rotated: Rotated, heads: Heads, gradient: LayerGradient) -> list[Part]:
+    parts = []
+    first = 0
+    for y, factor in zip(heads.parts(rotated.qkv), (heads.q_factor, heads.k_factor, 1.0), strict=True):
+        own = slice(first, first + y.size(1))
+        columns = slice(own.start * heads.width, own.stop * heads.width)
+        is_turned = first < len(rotated.head_scales)
+        part = Part(
+            y=y,
+            heads=heads,
+            factor=factor,
+            scales=rotated.scales,
+            bias=None if rotated.bias is None else rotated.bias[columns],
+            head_scales=rotated.head_scales[own] if is_turned else None,
+            turns=rotated.turns if is_turned else None,
+            gradient=LayerGradient(gradient.u[:, columns], gradient.d_bias[:, columns], gradient.products[own]),
+        )
+        parts.append(part)
+        first = own.stop
+    return parts
+
+
 def make_turns(turning: Turning, positions: int, dtype: torch.dtype) -> Tensor:
     """For each position its cosines and then its sines, for activations of this type."""
     position = torch.arange(positions + SPARE_POSITIONS, device=turning.source.device) % positions
@@ -85,31 +152,25 @@ def rotated_qkv(up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> tuple[Te
     return torch.cat([q.flatten(), k.flatten(), v.flatten()]).type_as(up.x), head_scales.T.contiguous()
 
 
-def rotate_backward(
-    qkv: Tensor,
-    head_scales: Tensor,
-    bias: Tensor,
-    scales: Tensor,
-    heads: Heads,
-    turns: Tensor,
-    grads: tuple[Tensor, ...],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """u, and in parts db and ⟨u, z − b⟩, from the gradients of q, k and v. `lean` explains those."""
-    q, k, v = (part.float() for part in heads.parts(qkv))
-    dq, dk, dv = (grad.float().view(len(q), -1, heads.width) for grad in grads)
-    y = torch.cat([q, k], 1)
-    dy = torch.cat([dq, dk], 1)
-    sigma = head_scales.T[..., None]
-    factors = _factors(heads, y)
-    inner = (dy * y).sum(2, keepdim=True)
-    along = inner / (factors * heads.width)
-    if heads.norm_is_first:
-        cos, sin = _cos_and_sin(turns, len(y), heads)
-        along = along / (cos.square() + sin.square()).tile(2)
-    dz = torch.cat([sigma * _turn(factors * dy - y * along, heads, turns, -1), dv], 1).flatten(1)
-    # A norm leaves no gradient along its input, but for epsilon.
-    products = (inner * heads.eps * sigma.square()).sum((1, 2)) + (dv * v).sum((1, 2)) - (dz * bias).sum(1)
-    return (dz * scales[:, None]).type_as(qkv), dz.sum(0, keepdim=True), (products * scales)[None]
+def rotate_backward(part: Part, grad: Tensor) -> None:
+    """Fills `part.gradient`, from the gradient of `part.y`."""
+    heads = part.heads
+    y = part.y.float()
+    dz = grad.float()
+    products = (dz * y).sum(2, keepdim=True)
+    if part.turns is not None and part.head_scales is not None:
+        sigma = part.head_scales.T[..., None]
+        along = products / (part.factor * heads.width)
+        if heads.norm_is_first:
+            cos, sin = _cos_and_sin(part.turns, len(y), heads)
+            along = along / (cos.square() + sin.square()).tile(2)
+        dz = sigma * _turn(part.factor * dz - y * along, heads, part.turns, -1)
+        products *= heads.eps * sigma.square()  # A norm leaves no gradient along its input, but for epsilon.
+    if part.bias is not None:
+        products -= (dz * part.bias.view(-1, heads.width)).sum(2, keepdim=True)
+        part.gradient.d_bias[0] = dz.sum(0).flatten()
+    part.gradient.u.copy_(dz.flatten(1) * part.scales[:, None])
+    part.gradient.products.copy_(products[..., 0].T * part.scales)
 
 
 def _factors(heads: Heads, like: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from small_gpt import GPT, batch, compiled, counts, variant
 
 import bitsparse
+from bitsparse.blocks import causal
+from bitsparse.kernels import choice
 
 TAKEN = {
     "as it is": GPT.attend,
@@ -45,6 +47,59 @@ def test_any_other_runs_as_written_with_a_warning(name, capsys):
     assert not counts(model)["attention"]
     warning = capsys.readouterr().out.splitlines()[-1]
     assert warning.startswith("warning: this attention may not repeat exactly") and f"not take {name}" in warning
+
+
+# What stands between the rotary and attention, and how many of q, k and v attention's backward then takes on.
+BETWEEN = {
+    "nothing": (lambda q, k, v: (q, k, v), 3),
+    "views that undo each other": (lambda q, k, v: (q.permute(2, 0, 1, 3).permute(1, 2, 0, 3), k, v), 3),
+    "casts there and back": (lambda q, k, v: (q.float().bfloat16(), k, v), 3),
+    "a change of v": (lambda q, k, v: (q, k, v * v), 2),
+    "v left out of backward": (lambda q, k, v: (q, k, v.detach()), 2),
+    "a narrower cast": (lambda q, k, v: (q.half().to(q.dtype), k, v), 0),
+    "a copy": (lambda q, k, v: (q.contiguous(), k, v), 0),
+    "another use of k": (lambda q, k, v: (q, k, v + k), 0),
+    "k for v": (lambda q, k, v: (q, v, k), 0),
+    "heads mixed with positions": (lambda q, k, v: (q, k.transpose(1, 2).view(k.shape), v), 0),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_its_backward_takes_on_only_what_comes_straight_from_the_rotary(name, monkeypatch):
+    between, expected = BETWEEN[name]
+    seen = set()
+    attend = causal.attend_handed_over
+
+    def noting(options, handover, v, scale):
+        seen.add(handover.count)
+        return attend(options, handover, v, scale)
+
+    monkeypatch.setattr(causal, "attend_handed_over", noting)
+    kind = variant(attend=lambda self, q, k, v: GPT.attend(self, *between(q, k, v)))
+    model = compiled(kind(torch.bfloat16), deterministic=True)
+    assert bitsparse.verify(model, *batch())
+    assert seen == ({expected} if expected else set())
+
+
+@pytest.mark.parametrize("keeps_pace", [False, True])
+def test_by_default_it_runs_where_it_costs_no_time(keeps_pace, monkeypatch):
+    monkeypatch.setattr(choice, "attention_keeps_pace", lambda q: keeps_pace)
+    for arguments, expected in ({}, keeps_pace), ({"deterministic": False}, 0), ({"lean": False}, 0):
+        model = compiled(variant()(torch.bfloat16), **arguments)
+        model(*batch()).backward()
+        assert counts(model)["attention"] == expected
+
+
+def test_by_default_another_attention_gets_no_warning(capsys):
+    model = compiled(variant(attend=LEFT["another mask"])(torch.bfloat16))
+    model(*batch()).backward()
+    bitsparse.report(model)
+    assert "warning" not in capsys.readouterr().out
+
+
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(ValueError, match="deterministic is True, False or"):
+        compiled(GPT(), deterministic="true")
 
 
 def test_it_needs_lean():

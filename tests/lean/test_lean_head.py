@@ -1,4 +1,4 @@
-"""The head at sizes that take the Hopper matmul, against the recipe's head in bf16 and in fp32."""
+"""The head at sizes that take the Hopper matmul, and on the portable kernels, against the recipe's head."""
 
 import pytest
 import torch
@@ -7,12 +7,17 @@ from checks import error
 
 from bitsparse.blocks import head
 from bitsparse.blocks.options import Options
-from bitsparse.kernels.choice import kernel_path
 from bitsparse.reference.head import IGNORED, Cap
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_kernels")]
 
 TOKENS, WIDTH, VOCABULARY = 4150, 128, 4160  # ragged against chunks, tiles and blocks
+
+
+@pytest.fixture(params=["auto", "portable"])
+def either_kernels(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setenv("BITSPARSE_KERNELS", "portable")
 
 
 def lean(x, weight, bias, targets, cap, padding):
@@ -47,8 +52,6 @@ CASES = {
 def test_gradients_are_the_recipes(name, monkeypatch):
     spread, offset, cap, padding = CASES[name]
     classes = VOCABULARY - padding
-    if kernel_path(2060, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
-        pytest.skip("needs a Hopper GPU")
     monkeypatch.delattr(head, "_from_logits")
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -71,7 +74,5 @@ def test_tokens_with_equal_logits_do_not_share_their_rounding_errors():
     with torch.device("cuda"):
         x, weight = torch.zeros(TOKENS, WIDTH).bfloat16(), torch.randn(VOCABULARY, WIDTH)
         bias, targets = torch.randn(VOCABULARY).bfloat16().float(), torch.zeros(TOKENS, dtype=torch.int64)
-    if kernel_path(2060, WIDTH, VOCABULARY, torch.bfloat16, "cuda") != "hopper-fused":
-        pytest.skip("needs a Hopper GPU")
     rest = weight, bias, targets, Cap(15.0, 15.0), 0
     assert error(gradients(lean, x, *rest)[3][1:], gradients(recipe, x.float(), *rest)[3][1:]) < 6e-4

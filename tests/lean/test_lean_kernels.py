@@ -4,11 +4,11 @@ from checks import INTERPRETING, KERNEL_DEVICE, error, needs_kernels
 
 from bitsparse import reference
 from bitsparse.kernels import choice, portable
-from bitsparse.reference.head import IGNORED, Cap
+from bitsparse.reference.head import IGNORED, Cap, Walk
 from bitsparse.reference.hidden import Hidden, Up
 from bitsparse.reference.lean import Layers, Mix
 from bitsparse.reference.lookup import Gated, Order
-from bitsparse.reference.rotary import Heads, Turning
+from bitsparse.reference.rotary import Heads, LayerGradient, Rotated, Turning, parts_of
 from bitsparse.storage.format import tile_grid
 
 if INTERPRETING:
@@ -113,9 +113,20 @@ def test_rotary(draw, name, scale):
     assert_same("make_turns", turning, heads.positions, up.x.dtype, like=up.x)
     turns = reference.make_turns(turning, heads.positions, up.x.dtype)
     assert_same("rotated_qkv", up, scales, heads, turns, like=up.x)
-    kept = reference.rotated_qkv(up, scales, heads, turns)
-    grads = tuple(draw(tokens, count * heads.width) for count in heads.counts)
-    assert_same("rotate_backward", *kept, up.bias, scales, heads, turns, grads, like=up.x, parts=(1, 2))
+    qkv, head_scales = reference.rotated_qkv(up, scales, heads, turns)
+    rotated = Rotated(qkv, head_scales, None if table_dtype is torch.bfloat16 else up.bias, scales, turns)
+    grads = [draw(tokens, count, heads.width) for count in heads.counts]
+    results = [LayerGradient.empty(rotated, heads) for _ in range(2)]
+    for backend, gradient in zip((kernels, reference), results, strict=True):
+        for part, grad in zip(parts_of(rotated, heads, gradient), grads, strict=True):
+            backend.rotate_backward(part, grad)
+    assert_same_gradient(*results)
+
+
+def assert_same_gradient(ours, theirs):
+    assert_close(ours[::2], theirs[::2], ours.u)
+    if len(ours.d_bias):
+        assert_close(ours.d_bias.sum(0), theirs.d_bias.sum(0), ours.u)
 
 
 @pytest.mark.parametrize("fresh", [True, False])
@@ -157,11 +168,21 @@ def test_head(draw, tokens, vocabulary, cap):
         logits, totals = reference.logits_and_totals(x, weight, bias, cap)
         results.append((backend.differentiate_logits(logits, targets, totals, cap), logits))
     assert_close(*results, x)
+    if x.dtype == torch.bfloat16 or INTERPRETING:  # A GPU takes the factors only in bf16.
+        arguments = Up(x, weight, bias), targets, Walk(cap, [], trains_weight=True, trains_bias=True)
+        assert_close(*(multiplied(backend.factorize(*arguments)) for backend in (kernels, reference)), x)
 
 
-@pytest.mark.parametrize(
-    ("positions", "keys", "width"), [(70, 1, 16)] + [(1, 4, 32), (200, 2, 64), (1024, 4, 128)] * (not INTERPRETING)
-)
+def multiplied(factors):
+    left = factors.left.float()
+    inputs = factors.folded.float()
+    return factors.target_logits, factors.totals, left * factors.right[:, None], left.T @ inputs
+
+
+ATTENTION_SIZES = [(1, 4, 32), (1, 4, 128), (200, 2, 64), (130, 1, 128), (1024, 4, 128)]
+
+
+@pytest.mark.parametrize(("positions", "keys", "width"), [(70, 1, 16)] + ATTENTION_SIZES * (not INTERPRETING))
 def test_attention(positions, keys, width):
     """The heads of q lie side by side, as a linear layer makes them, and those of k and v one after another."""
     torch.manual_seed(0)
@@ -173,12 +194,51 @@ def test_attention(positions, keys, width):
         assert_close(kernels.attend(q, k, v, 0.1), attended, q)
     for backend in {kernels, portable}:
         for each in grad, grad[:1, :, :, :1].expand_as(grad):
-            found = backend.attend_backward(attended, 0.1, each)
-            expected = reference.attend_backward(attended, 0.1, each)
+            found = backend.attend_backward(attended, 0.1, each, (None,) * 3)
+            expected = reference.attend_backward(attended, 0.1, each, (None,) * 3)
             assert_close(found[2], expected[2], q)
             if positions > 1:  # or these are zero
                 assert_close(found[:2], expected[:2], q)
-            assert all(map(torch.equal, found, backend.attend_backward(attended, 0.1, each)))
+            assert all(map(torch.equal, found, backend.attend_backward(attended, 0.1, each, (None,) * 3)))
+
+
+# The heads, the rows, the type of the turns, whether the layer has a bias, and how many of q, k and v go on.
+EPILOGUES = {
+    "more jobs than processors": (Heads(128, 6, 6, 1024, EPS), 7, torch.float16, True, 3),
+    "narrow, scaled, v apart": (Heads(128, 6, 2, 190, EPS, False, 1.2, -0.5), 3, torch.bfloat16, False, 2),
+    "short rows of heads of 64": (Heads(64, 4, 2, 19, 0.5), 9, torch.float32, True, 3),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_the_rotary_as_the_epilogue_of_attention(name):
+    if not choice.is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    heads, rows, turns_dtype, has_bias, count = EPILOGUES[name]
+    tokens, outputs = rows * heads.positions, sum(heads.counts) * heads.width
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        up = Up(torch.randn(tokens, 40).bfloat16(), torch.randn(outputs, 40).bfloat16() / 6, None)
+        up = up._replace(bias=torch.randn(outputs).bfloat16() if has_bias else None)
+        scales = torch.rand(tokens) + 0.5
+        turns = (torch.rand(heads.positions, heads.width) * 0.6 + 0.3).to(turns_dtype)
+        grad = torch.randn(rows, heads.positions, heads.queries, heads.width).bfloat16().transpose(1, 2)
+    rotated = Rotated(*reference.rotated_qkv(up, scales, heads, turns), up.bias, scales, turns)
+    qkv = [part.unflatten(0, (rows, -1)).transpose(1, 2) for part in heads.parts(rotated.qkv)]
+    attended = reference.attend(*qkv, 0.1)
+
+    def gradient_with(fused):
+        gradient = LayerGradient.empty(rotated, heads)
+        parts = parts_of(rotated, heads, gradient)
+        grads = kernels.attend_backward(attended, 0.1, grad, (*parts[:fused], *[None] * (3 - fused)))
+        assert [each is None for each in grads] == [at < fused for at in range(3)]
+        for part, dy in zip(parts[fused:], grads[fused:], strict=True):
+            reference.rotate_backward(part, dy.transpose(1, 2).flatten(0, 1))
+        return gradient
+
+    assert_same_gradient(gradient_with(count), gradient_with(0))
+    assert all(map(torch.equal, gradient_with(count), gradient_with(count)))
 
 
 @pytest.mark.gpu

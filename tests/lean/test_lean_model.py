@@ -29,7 +29,8 @@ def assert_as_good_as_plain(device, settings):
     model = build(device, **settings)
     runner_of(model).options.head_chunk = 200
     plain, ours = gradients(model, passes=2, plain=True), gradients(model, passes=2)
-    assert runner_of(model).pieces.counts == EVERY_PIECE
+    attention = {"attention": 2} if backends.is_hopper(torch.device(device)) else {}
+    assert runner_of(model).pieces.counts == EVERY_PIECE | attention
     assert error(ours.pop("loss"), truth["loss"]) < 1e-3
     for name, grad in ours.items():
         assert error(grad, truth[name]) <= 1.5 * error(plain[name], truth[name]), name

@@ -4,13 +4,13 @@
 
 from torch import Tensor
 
-from ...reference.attention import Attended
-from ...reference.head import Cap
+from ...reference.attention import Attended, Parts
+from ...reference.head import Cap, Factors, Walk
 from ...reference.hidden import Hidden, Up
 from ...reference.rotary import Heads
 from ...storage.format import Tiles
 from .. import portable
-from ..choice import fuses, suits_hopper_tiles
+from ..choice import fuses, suits_hopper_attention, suits_hopper_tiles
 from ..interface import FusedKernels
 from ..portable import (
     add_gated_rows,
@@ -36,7 +36,7 @@ from ..portable import (
     sum_squares,
     unfold,
 )
-from . import fp8, head, lean, rotary
+from . import attention, fp8, head, lean, rotary
 from . import fused as epilogues
 from . import tiles as warp_tiles
 
@@ -90,8 +90,14 @@ def rotated_qkv(up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> tuple[Te
     return step(up, scales, heads, turns)
 
 
-def attend_backward(attended: Attended, scale: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return portable.attend_backward(attended, scale, grad, portable.attention.ON_HOPPER)
+def attend_backward(attended: Attended, scale: float, grad: Tensor, parts: Parts) -> tuple[Tensor | None, ...]:
+    step = attention.attend_backward if suits_hopper_attention(grad) else portable.attend_backward
+    return step(attended, scale, grad, parts)
+
+
+def factorize(up: Up, targets: Tensor, walk: Walk) -> Factors:
+    step = head.factorize if fuses(up.x, up.weight) else portable.factorize
+    return step(up, targets, walk)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:

@@ -12,9 +12,6 @@ from ..common import MISS
 from ..matmul import Epilogue, Marked, matmul, tiles
 from ..matmul.tiles import Tile
 from . import warp
-from .head import differentiate_head
-
-__all__ = ["differentiate_head", "down_and_unpack", "recompute_and_differentiate", "up_and_pack"]
 
 
 class _Forward(NamedTuple):

@@ -1,16 +1,6 @@
-"""The head on Hopper, with no pass over the logits outside its matmuls.
+"""The head on Hopper, where the first matmul's epilogue writes the left factor, so the logits take no pass.
 
-With e = exp(cap(z)), the gradient of a token's logit z is
-
-    (e - total, at the target) · slope(z)  ×  1 / total
-    (e, elsewhere)
-
-The left factor needs the total at one place in a row, so the first matmul's epilogue writes it instead of the logits,
-and that place is put right afterwards. The right factor is one number per token. It is folded into x for the
-weight's gradient, and scales the gradient of x. The bias is the weight of one more input that is always 1.
-
-A logit in bf16 takes few values, and each would round the left factor the same way in every token. Those errors would
-add up over the batch. So each token moves a number of its own, its lift, from the right factor to the left.
+`reference.head` explains the factors.
 """
 
 from typing import NamedTuple
@@ -22,16 +12,14 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...reference.head import IGNORED, Cap, HeadResults, Walk, columns_of
+from ...reference.head import Cap, Factors, Walk
 from ...reference.hidden import Up
 from ...storage.format import aligned
 from ..matmul import Epilogue, matmul, ptx, tiles
 from ..matmul.tiles import Tile
-from ..portable.head import add_product, as_constants, capped_exp, slope_unit
+from ..portable.head import as_constants, capped_exp, lift_of, slope_unit, with_right_factor
 from ..portable.norm import load_wide
 
-_IGNORED = tl.constexpr(IGNORED)
-_EXTRA_INPUTS = 8  # two for the bias, and zeros that keep rows a multiple of 16 bytes
 _SUMMED_TOKENS = tl.constexpr(32)
 
 
@@ -51,12 +39,6 @@ class _Softmax(NamedTuple):
     LIFTS: gl.constexpr
 
 
-@triton.jit
-def _lift_of(token: tl.tensor) -> tl.tensor:
-    """As an exponent of 2."""
-    return (token & 63).to(tl.float32) / 64
-
-
 @gluon.jit
 def _softmax(tile: Tile, operands: _Softmax) -> None:
     DTYPE: gl.constexpr = operands.out.dtype.element_ty if operands.transposed is None else gl.bfloat16
@@ -70,7 +52,7 @@ def _softmax(tile: Tile, operands: _Softmax) -> None:
         totals: gl.tuple = ()
         for q in gl.static_range(4 * band, 4 * band + 4):
             logits, total, left = ptx.widen_quad(quads[q], DTYPE), gl.to_tensor(0.0), ()
-            lift = _lift_of(tile.row) + (q // 4 * 16 + q % 4) / 64 if operands.LIFTS else 0.0
+            lift = lift_of(tile.row) + (q // 4 * 16 + q % 4) / 64 if operands.LIFTS else 0.0
             for j in gl.static_range(8):
                 e, slope = capped_exp(logits[j], operands.cap, lift)
                 total += e
@@ -100,7 +82,7 @@ def sum_parts_kernel(
     for first in tl.static_range(0, PARTS, 128):
         part = first + tl.arange(0, 128)[:, None].to(tl.int64)
         total += load_wide(parts + part * tokens + token, (part < PARTS) & (token < tokens))
-    unlift = tl.exp2(-_lift_of(token)) if LIFTS else 1.0
+    unlift = tl.exp2(-lift_of(token)) if LIFTS else 1.0
     tl.store(sums + token, tl.sum(total, 0) * unlift, mask=token < tokens)
 
 
@@ -122,71 +104,8 @@ def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tupl
     return logits, multiply(Up(x, weight, bias), cap, Outputs(logits))
 
 
-@triton.jit
-def right_factor_kernel(
-    x: tl.tensor,
-    targets: tl.tensor,
-    hits: tl.tensor,
-    totals: tl.tensor,
-    at_target: tl.tensor,
-    factors: tl.tensor,
-    folded: tl.tensor,
-    WIDTH: tl.constexpr,
-    INPUTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    cap: Cap,
-) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    lift = _lift_of(token)
-    total = tl.load(totals + token) * tl.exp2(lift)
-    e, slope = capped_exp(tl.load(hits + token), cap, lift)
-    tl.store(at_target + token, (e - total) * slope)
-    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, slope_unit(cap) / total)
-    tl.store(factors + token, factor)
-    inputs = tl.where(column == WIDTH, 1.0, load_wide(x + token * WIDTH + column, column < WIDTH)) * factor
-    # The bias's second input is what rounding takes from its first.
-    inputs = tl.where(column == WIDTH + 1, factor - factor.to(tl.bfloat16).to(tl.float32), inputs)
-    tl.store(folded + token * INPUTS + column, inputs, mask=column < INPUTS)
-
-
-def _inputs(x: Tensor, walk: Walk) -> int:
-    return x.size(1) + (_EXTRA_INPUTS if walk.trains_bias else 0)
-
-
-def factorize(up: Up, targets: Tensor, walk: Walk) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The targets' logits, the totals, both factors, and x with its extra inputs times the right factor."""
-    x = up.x
-    tokens, width = x.shape
-    inputs = _inputs(x, walk)
-    left = x.new_empty(tokens, len(up.weight))
-    hits = x.new_empty(tokens, dtype=torch.float32)
+def factorize(up: Up, targets: Tensor, walk: Walk) -> Factors:
+    left = up.x.new_empty(len(up.x), len(up.weight))
+    hits = up.x.new_empty(len(up.x), dtype=torch.float32)
     totals = multiply(up, walk.cap, Outputs(left, hits=hits), targets)
-    if walk.padding:
-        totals -= walk.excess
-    at_target = x.new_empty(tokens, 1)
-    right = torch.empty_like(hits)
-    folded = x.new_empty(tokens, inputs)
-    constants = width, inputs, triton.next_power_of_2(inputs), as_constants(walk.cap)
-    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *constants)
-    left.scatter_(1, columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
-    return hits, totals, left, right, folded
-
-
-def differentiate_head(up: Up, targets: Tensor, walk: Walk) -> HeadResults:
-    """x becomes its own gradient, but for the right factor. The bias gets a gradient only if the weight does."""
-    x, weight, _ = up
-    width = x.size(1)
-    sums = x.new_empty(len(weight), _inputs(x, walk), dtype=torch.float32) if walk.trains_weight else None
-    per_chunk = []
-    for chunk in walk.chunks:
-        target_logits, totals, left, right, folded = factorize(up._replace(x=x[chunk]), targets[chunk], walk)
-        per_chunk.append((target_logits, totals, right))
-        torch.mm(left, weight, out=x[chunk])
-        if sums is not None:
-            add_product(sums, left.T, folded, fresh=chunk.start == 0)
-        del left  # before the next chunk's is made
-    target_logits, totals, right = map(torch.cat, zip(*per_chunk, strict=True))
-    if sums is None:
-        return HeadResults(target_logits, totals, right, None, None)
-    d_bias = sums[:, width] + sums[:, width + 1] if walk.trains_bias else None
-    return HeadResults(target_logits, totals, right, sums[:, :width], d_bias)
+    return with_right_factor(up.x, targets, walk, left, hits, totals)

@@ -20,6 +20,7 @@ This assumes that the compiler leaves scalar code per-thread and, before Triton 
 """
 
 from . import ptx, tiles
-from .kernel import Epilogue, Marked, matmul, sharing_a_counter
+from .kernel import Epilogue, Marked, matmul
+from .pipeline import sharing_a_counter
 
 __all__ = ["Epilogue", "Marked", "matmul", "ptx", "sharing_a_counter", "tiles"]

@@ -3,13 +3,9 @@
 Each processor works on blocks of 128 x 256. One warp claims a block, announces it to the others and loads its operands
 into a ring. Two warp groups multiply, 64 rows each, and leave their halves in shared memory as four dense tiles. Four
 epilogue warps then take a tile each.
-
-Blocks are claimed from a counter, so that a processor which another kernel holds, such as NCCL's, delays no block.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,20 +16,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ... import compat
 from ..common import TRITON_DTYPE, processors
-from . import ptx, tiles
-
-_barrier, _start_load = compat.gluon_barrier(), compat.gluon_start_load()
+from . import pipeline, ptx, tiles
+from .pipeline import Queue, advance, announced, barrier, new_barriers, start_load
 
 # A slot of the ring is 128 bytes deep and takes 48 KiB. Three of them and the two halves fill shared memory.
 _DEPTH_BYTES = 128
 _SLOTS = gl.constexpr(3)
-# The loader is at most six blocks ahead of the epilogue, so it never overwrites an announcement that is still unread.
-_ANNOUNCEMENTS = gl.constexpr(8)
 _PART_STEPS = gl.constexpr(4)  # of a sum that is made in parts
-
-_counters: dict[torch.cuda.Stream, Tensor] = {}
 
 
 class Epilogue(NamedTuple):
@@ -64,11 +54,6 @@ class _Shape(NamedTuple):
 class _Affine(NamedTuple):
     row_scales: Tensor | None
     bias: Tensor | None
-
-
-class _Queue(NamedTuple):
-    blocks: gl.shared_memory_descriptor  # their numbers in row-major order, and -1 after the last
-    announced: gl.shared_memory_descriptor
 
 
 class _Ring(NamedTuple):
@@ -103,30 +88,10 @@ def _clamp(down: gl.tensor, across: gl.tensor, rows: gl.tensor, shape: _Shape) -
 
 
 @gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    wraps = slot == _SLOTS - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _announce(queue: _Queue, turn: gl.tensor, block: gl.tensor) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    queue.blocks.index(turn % _ANNOUNCEMENTS).store(gl.full([1], block, gl.int32, LAYOUT))
-    mbarrier.arrive(queue.announced.index(turn % _ANNOUNCEMENTS))
-
-
-@gluon.jit
-def _announced(queue: _Queue, turn: gl.tensor) -> gl.tensor:
-    mbarrier.wait(queue.announced.index(turn % _ANNOUNCEMENTS), turn // _ANNOUNCEMENTS & 1)
-    block = queue.blocks.index(turn % _ANNOUNCEMENTS).load(gl.BlockedLayout([1], [32], [4], [0]))
-    return gl.max(block, 0)
-
-
-@gluon.jit
 def _load(
     rows: gl.tensor,
     shape: _Shape,
-    queue: _Queue,
+    queue: Queue,
     ring: _Ring,
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -137,7 +102,7 @@ def _load(
     if only.marks is not None:
         blocks = gl.where(gl.load(only.total) == 0, 0, blocks)
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)  # phase 1 of a new barrier passes at once
-    claim = gl.atomic_add(claimed, 1, sem="relaxed")
+    claim = pipeline.claim(claimed)
     while claim < blocks:
         block = _block_of(claim, rows, shape)
         top, left = _corner(block, shape)
@@ -147,21 +112,19 @@ def _load(
                 down, across = _clamp(top // 64 + i // 4, left // 64 + i % 4, rows, shape)
                 wanted |= gl.load(only.marks + down.to(gl.int64) * (shape.COLUMNS // 64) + across) == -1
         if wanted:
-            _announce(queue, turn, block)
+            pipeline.announce(queue, turn, block)
             turn += 1
             for k in range(0, shape.WIDTH, a.block_type.shape[1]):
                 mbarrier.wait(ring.consumed.index(slot), phase)
                 arrival = ring.loaded.index(slot)
                 mbarrier.expect(arrival, 2 * a.block_type.nbytes + b.block_type.nbytes)
                 at = (left, k) if shape.B_BY_ROWS else (k, left)
-                _start_load(b, at, arrival, ring.b.index(slot))
-                _start_load(a, [top, k], arrival, ring.a.index(2 * slot))
-                _start_load(a, [top + 64, k], arrival, ring.a.index(2 * slot + 1))
-                slot, phase = _advance(slot, phase)
-        claim = gl.atomic_add(claimed, 1, sem="relaxed")  # the answer comes while the ring is full
-    _announce(queue, turn, -1)
-    if claim == blocks + gl.num_programs(0) - 1:  # each processor ends with one claim too many, and this is the last
-        gl.store(claimed, 0)
+                start_load(b, at, arrival, ring.b.index(slot))
+                start_load(a, [top, k], arrival, ring.a.index(2 * slot))
+                start_load(a, [top + 64, k], arrival, ring.a.index(2 * slot + 1))
+                slot, phase = advance(slot, phase, _SLOTS)
+        claim = pipeline.claim(claimed)  # the answer comes while the ring is full
+    pipeline.close(queue, turn, claimed, claim, blocks)
 
 
 @gluon.jit
@@ -183,7 +146,7 @@ def _start_step(
 def _finish_step(ring: _Ring, slot: gl.tensor, pending: gl.tensor) -> gl.tensor:
     # Waiting at once frees the slot a step sooner, and the other group keeps the tensor cores busy.
     product = hopper.warpgroup_mma_wait(0, (pending,))
-    _barrier()  # one thread arrives for all four warps
+    barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.consumed.index(slot))
     return product
 
@@ -197,7 +160,7 @@ def _add_part(pairs: gl.tensor, product: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _multiply(
-    rows: gl.tensor, shape: _Shape, queue: _Queue, ring: _Ring, halves: _Halves, affine: gl.tuple, HALF: gl.constexpr
+    rows: gl.tensor, shape: _Shape, queue: Queue, ring: _Ring, halves: _Halves, affine: gl.tuple, HALF: gl.constexpr
 ) -> None:
     # Instructions of 256 columns need more registers than a kernel of 16 warps may declare.
     DEPTH: gl.constexpr = ring.a.shape[2]
@@ -205,7 +168,7 @@ def _multiply(
     STEPS: gl.constexpr = (shape.WIDTH + DEPTH - 1) // DEPTH
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     product = gl.zeros((64, 256), gl.float32, LAYOUT)
-    block = _announced(queue, turn)
+    block = announced(queue, turn)
     while block >= 0:
         top, left = _corner(block, shape)
         if affine.row_scales is not None:
@@ -219,14 +182,14 @@ def _multiply(
         for k in range(STEPS - 1):
             adds = k % _PART_STEPS > 0 if shape.IN_PARTS else k > 0
             product = _finish_step(ring, slot, _start_step(ring, slot, phase, product, adds, shape, HALF))
-            slot, phase = _advance(slot, phase)
+            slot, phase = advance(slot, phase, _SLOTS)
             if shape.IN_PARTS and k % _PART_STEPS == _PART_STEPS - 1:
                 pairs = _add_part(pairs, product)
         ADDS: gl.constexpr = (STEPS - 1) % _PART_STEPS > 0 if shape.IN_PARTS else STEPS > 1
         pending = _start_step(ring, slot, phase, product, ADDS, shape, HALF)
-        block = _announced(queue, turn + 1)  # while the tensor cores work
+        block = announced(queue, turn + 1)  # while the tensor cores work
         product = _finish_step(ring, slot, pending)
-        slot, phase = _advance(slot, phase)
+        slot, phase = advance(slot, phase, _SLOTS)
 
         if shape.IN_PARTS:
             product += gl.convert_layout(gl.reshape(gl.join(*ptx.widen(pairs, gl.bfloat16)), (64, 256)), LAYOUT, True)
@@ -236,7 +199,7 @@ def _multiply(
             product += bias.to(gl.float32)[None, :]
         mbarrier.wait(halves.emptied.index(HALF), ~turn & 1)
         halves.products.index(HALF).store(product.to(halves.products.dtype))
-        _barrier()
+        barrier()
         mbarrier.arrive(halves.filled.index(HALF))
         turn += 1
 
@@ -245,7 +208,7 @@ def _multiply(
 def _run_epilogue(
     rows: gl.tensor,
     shape: _Shape,
-    queue: _Queue,
+    queue: Queue,
     halves: _Halves,
     operands: gl.tuple,
     HALVES_AT: gl.constexpr,
@@ -254,7 +217,7 @@ def _run_epilogue(
 ) -> None:
     stages = ptx.shared_address(halves.products, HALVES_AT) + ptx.warp() * tiles.STAGE_BYTES
     columns, turn = shape.COLUMNS, gl.to_tensor(0)
-    block = _announced(queue, turn)
+    block = announced(queue, turn)
     while block >= 0:
         top, left = _corner(block, shape)
         across = left // 64 + ptx.warp()
@@ -268,18 +231,10 @@ def _run_epilogue(
                 stage = stages + half * 4 * tiles.STAGE_BYTES
                 EPILOGUE(tiles.locate(top // 64 + half, across, rows, columns, stage), operands)
             ptx.sync_warp()
-            _barrier()
+            barrier()
             mbarrier.arrive(halves.emptied.index(half))
         turn += 1
-        block = _announced(queue, turn)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
+        block = announced(queue, turn)
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -301,10 +256,9 @@ def matmul_kernel(
     products = gl.allocate_shared_memory(DTYPE, [2, 64, 256], gl.NVMMASharedLayout(128, 16))
     a_slots = gl.allocate_shared_memory(a.dtype, [2 * _SLOTS] + a.block_type.shape, a.layout)
     HALVES_AT: gl.constexpr = _SLOTS * b.block_type.nbytes
-    ring = _Ring(a_slots, b_slots, _barriers(_SLOTS, 1), _barriers(_SLOTS, 2))
-    halves = _Halves(products, _barriers(2, 1), _barriers(2, 1))
-    blocks = gl.allocate_shared_memory(gl.int32, [_ANNOUNCEMENTS, 1], mbarrier.MBarrierLayout())
-    queue = _Queue(blocks, _barriers(_ANNOUNCEMENTS, 1))
+    ring = _Ring(a_slots, b_slots, new_barriers(_SLOTS, 1), new_barriers(_SLOTS, 2))
+    halves = _Halves(products, new_barriers(2, 1), new_barriers(2, 1))
+    queue = pipeline.new_queue()
     hopper.fence_async_shared()
     # The epilogue gets the registers that are left. A bias takes 32, since it is loaded before the multiplication.
     REGISTERS: gl.constexpr = 216 if shape.IN_PARTS else 160 if affine.bias is None else 184
@@ -350,7 +304,7 @@ def matmul(
         _Affine(row_scales, bias),
         epilogue.operands,
         only,
-        _counter(a.device),
+        pipeline.counter_for(a.device),
         rows,
         _shape(columns, width, across, band, b_by_rows, in_parts),
         DTYPE=TRITON_DTYPE[dtype or a.dtype],
@@ -359,22 +313,6 @@ def matmul(
         num_warps=4,
         maxnreg=128,
     )
-
-
-@contextmanager
-def sharing_a_counter(counter: Tensor) -> Iterator[None]:
-    """Matmuls on the current stream claim their blocks from this int32 zero. That saves each of them a launch."""
-    stream = torch.cuda.current_stream(counter.device)
-    _counters[stream] = counter
-    try:
-        yield
-    finally:
-        del _counters[stream]
-
-
-def _counter(device: torch.device) -> Tensor:
-    shared = _counters.get(torch.cuda.current_stream(device)) if _counters else None
-    return torch.zeros(1, dtype=torch.int32, device=device) if shared is None else shared
 
 
 @functools.cache

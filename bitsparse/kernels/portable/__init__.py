@@ -10,7 +10,7 @@ from ...reference import fused
 from . import fp8
 from .attention import attend, attend_backward
 from .dropout import drop
-from .head import add_product, differentiate_logits, logits_and_totals
+from .head import add_product, differentiate_logits, factorize, logits_and_totals
 from .lookup import add_gated_rows, add_to_rows
 from .mix import mix, mix_backward
 from .mlp import activate, differentiate

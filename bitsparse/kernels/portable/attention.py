@@ -4,8 +4,6 @@ PyTorch's kernels add to the gradient of q from many programs at once, in whatev
 makes that gradient and another those of k and v. So each sum stays in one program, and the scores are computed twice.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,27 +11,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import compat
-from ...reference.attention import Attended
+from ...reference.attention import Attended, Parts
+from .head import LOG2_E
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_LONGEST_BLOCK = 128
-
-
-class Blocks(NamedTuple):
-    """A program has `own` positions, and goes through the others `step` at a time. `step` divides `own`."""
-
-    own: int
-    step: int
-    stages: int
-
-
-class Passes(NamedTuple):
-    queries: Blocks
-    keys: Blocks
-
-
-ON_ANY_CARD = Passes(Blocks(64, 32, 2), Blocks(64, 32, 2))
-ON_HOPPER = Passes(Blocks(64, 64, 2), Blocks(64, 64, 2))
+_OWN = 64  # positions of a program
+_STEP = 32  # of the other positions, which it goes through
 
 
 @triton.jit
@@ -71,7 +53,7 @@ def queries_kernel(
     q = _load(queries, head, first)
     grad = _load(grads, head, first)
     delta = tl.sum(grad.to(tl.float32) * _load(outs, head, first), 1)
-    log_total = tl.load(log_totals + sequence * positions + position, mask=position < positions, other=0.0) * _LOG2_E
+    log_total = tl.load(log_totals + sequence * positions + position, mask=position < positions, other=0.0) * LOG2_E
     tl.store(notes + 2 * sequence * padded + position, log_total)
     tl.store(notes + (2 * sequence + 1) * padded + position, delta)
 
@@ -82,7 +64,7 @@ def queries_kernel(
         v = _load(values, head // GROUP, start)
         scores = tl.dot(q, k.T)
         d_shares = tl.dot(grad, v.T)
-        shares = tl.exp2(scores * (scale * _LOG2_E) - log_total[:, None])
+        shares = tl.exp2(scores * (scale * LOG2_E) - log_total[:, None])
         shares = tl.where((position - start)[:, None] >= tl.arange(0, STEP)[None, :], shares, 0.0)
         dq = tl.dot((shares * (d_shares - delta[:, None])).to(k.dtype), k, dq)
     _store(d_queries, first, dq * scale)
@@ -122,7 +104,7 @@ def keys_kernel(
         delta = tl.load(note + padded)
         scores = tl.dot(k, q.T)
         d_shares = tl.dot(v, grad.T)
-        shares = tl.exp2(scores * (scale * _LOG2_E) - log_total[None, :])
+        shares = tl.exp2(scores * (scale * LOG2_E) - log_total[None, :])
         shares = tl.where((position - start)[:, None] <= tl.arange(0, STEP)[None, :], shares, 0.0)
         dv = tl.dot(shares.to(q.dtype), grad, dv)
         dk = tl.dot((shares * (d_shares - delta[None, :])).to(q.dtype), q, dk)
@@ -131,43 +113,28 @@ def keys_kernel(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended:
-    q, k, v = map(_describable, (q, k, v))
+    q, k, v = map(describable, (q, k, v))
     return Attended(q, k, v, *compat.causal_attention(q, k, v, scale))
 
 
-def attend_backward(
-    attended: Attended, scale: float, grad: Tensor, passes: Passes = ON_ANY_CARD
-) -> tuple[Tensor, Tensor, Tensor]:
+def attend_backward(attended: Attended, scale: float, grad: Tensor, parts: Parts) -> tuple[Tensor | None, ...]:
     q, k, v, out, log_totals = attended
-    grad = _describable(grad)
+    grad = describable(grad)
     rows, heads, positions, _ = q.shape
     group = heads // k.size(1)
-    padded = triton.cdiv(positions, _LONGEST_BLOCK) * _LONGEST_BLOCK
+    blocks = triton.cdiv(positions, _OWN)
+    padded = blocks * _OWN
     notes = log_totals.new_empty(rows, heads, 2, padded)
     dq, dk, dv = map(torch.empty_like, (q, k, v))
 
-    own, step, stages = passes.queries
-    tensors = *_in_blocks(own, q), *_in_blocks(step, k, v), *_in_blocks(own, out, grad, dq)
-    queries_kernel[padded // own, heads, rows](
-        *tensors,
-        log_totals.contiguous(),
-        notes,
-        scale,
-        positions,
-        padded,
-        group,
-        num_warps=own // 16,
-        num_stages=stages,
-    )
-    own, step, stages = passes.keys
-    tensors = *_in_blocks(step, q), *_in_blocks(own, k, v), *_in_blocks(step, grad), *_in_blocks(own, dk, dv)
-    keys_kernel[padded // own, k.size(1), rows](
-        *tensors, notes, scale, padded, group, num_warps=own // 16, num_stages=stages
-    )
+    tensors = *_in_blocks(_OWN, q), *_in_blocks(_STEP, k, v), *_in_blocks(_OWN, out, grad, dq), log_totals.contiguous()
+    queries_kernel[blocks, heads, rows](*tensors, notes, scale, positions, padded, group, num_stages=2)
+    tensors = *_in_blocks(_STEP, q), *_in_blocks(_OWN, k, v), *_in_blocks(_STEP, grad), *_in_blocks(_OWN, dk, dv)
+    keys_kernel[blocks, k.size(1), rows](*tensors, notes, scale, padded, group, num_stages=2)
     return dq, dk, dv
 
 
-def _describable(heads: Tensor) -> Tensor:
+def describable(heads: Tensor) -> Tensor:
     """A descriptor needs contiguous channels that start on 16 bytes."""
     *strides, channel_stride = heads.stride()
     is_aligned = heads.data_ptr() % 16 == 0 and all(stride and stride * heads.itemsize % 16 == 0 for stride in strides)

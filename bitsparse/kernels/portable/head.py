@@ -6,10 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...reference.head import Cap
+from ...reference.head import IGNORED, Cap, Factors, Walk, columns_of
+from ...reference.hidden import Up
 from .norm import load_wide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_IGNORED = tl.constexpr(IGNORED)
 _COLUMNS = tl.constexpr(2048)
 _ROWS = tl.constexpr(2)
 _STEPS = tl.constexpr(32)
@@ -39,6 +41,52 @@ def capped_exp(z: tl.tensor, cap: Cap, lift: tl.tensor = 0.0) -> tl.tuple:
 @triton.jit
 def slope_unit(cap: Cap) -> tl.tensor:
     return 4 * cap.limit / cap.width if cap.is_tanh else cap.limit * cap.width * cap.width
+
+
+@triton.jit
+def lift_of(token: tl.tensor) -> tl.tensor:
+    """As an exponent of 2."""
+    return (token & 63).to(tl.float32) / 64
+
+
+@triton.jit
+def left_factor_kernel(logits: tl.tensor, totals: tl.tensor, VOCABULARY: tl.constexpr, cap: Cap) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    lift = lift_of(token)
+    total = tl.zeros((_COLUMNS,), tl.float32)
+    for first in range(0, VOCABULARY, _COLUMNS):
+        column = first + tl.arange(0, _COLUMNS)
+        at = logits + token * VOCABULARY + column
+        e, slope = capped_exp(load_wide(at, column < VOCABULARY), cap, lift)
+        tl.store(at, e * slope, mask=column < VOCABULARY)
+        total += tl.where(column < VOCABULARY, e, 0.0)
+    tl.store(totals + token, tl.sum(total) * tl.exp2(-lift))
+
+
+@triton.jit
+def right_factor_kernel(
+    x: tl.tensor,
+    targets: tl.tensor,
+    hits: tl.tensor,
+    totals: tl.tensor,
+    at_target: tl.tensor,
+    factors: tl.tensor,
+    folded: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    cap: Cap,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    lift = lift_of(token)
+    total = tl.load(totals + token) * tl.exp2(lift)
+    e, slope = capped_exp(tl.load(hits + token), cap, lift)
+    tl.store(at_target + token, (e - total) * slope)
+    factor = tl.where(tl.load(targets + token) == _IGNORED, 0.0, slope_unit(cap) / total)
+    tl.store(factors + token, factor)
+    inputs = tl.where(column == WIDTH, 1.0, load_wide(x + token * WIDTH + column, column < WIDTH)) * factor
+    inputs = tl.where(column == WIDTH + 1, factor - factor.to(x.dtype.element_ty).to(tl.float32), inputs)
+    tl.store(folded + token * INPUTS + column, inputs, mask=column < INPUTS)
 
 
 @triton.jit
@@ -76,6 +124,29 @@ def logit_gradient_kernel(
         tl.store(at, grad, mask=inside)
         column_sums += grad
     tl.store(sums + band * VOCABULARY + column, tl.sum(column_sums, 0), mask=column < VOCABULARY)
+
+
+def factorize(up: Up, targets: Tensor, walk: Walk) -> Factors:
+    logits = F.linear(*up)
+    hits = logits.gather(1, columns_of(targets))[:, 0].float()
+    totals = torch.empty_like(hits)
+    left_factor_kernel[(len(logits),)](logits, totals, len(up.weight), as_constants(walk.cap))
+    return with_right_factor(up.x, targets, walk, logits, hits, totals)
+
+
+def with_right_factor(x: Tensor, targets: Tensor, walk: Walk, left: Tensor, hits: Tensor, totals: Tensor) -> Factors:
+    """Also puts the left factor right at the targets, whose logits are `hits`."""
+    tokens, width = x.shape
+    inputs = walk.inputs(x)
+    if walk.padding:
+        totals -= walk.excess
+    at_target = x.new_empty(tokens, 1)
+    right = torch.empty_like(hits)
+    folded = x.new_empty(tokens, inputs)
+    constants = width, inputs, triton.next_power_of_2(inputs), as_constants(walk.cap)
+    right_factor_kernel[(tokens,)](x, targets, hits, totals, at_target, right, folded, *constants)
+    left.scatter_(1, columns_of(targets), at_target)  # which also refuses a target outside the vocabulary
+    return Factors(hits, totals, left, right, folded)
 
 
 def logits_and_totals(x: Tensor, weight: Tensor, bias: Tensor, cap: Cap) -> tuple[Tensor, Tensor]:

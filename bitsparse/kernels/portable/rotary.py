@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...reference import rotary
 from ...reference.hidden import Up
-from ...reference.rotary import Heads, Turning
+from ...reference.rotary import Heads, Part, Turning
 from .norm import load_wide
 
 _POSITIONS = tl.constexpr(16)
@@ -34,6 +34,31 @@ class Sizes(NamedTuple):
 def sizes_of(heads: Heads) -> Sizes:
     constants = heads.width // 2, heads.queries, heads.keys, heads.norm_is_first, heads.q_factor, heads.k_factor
     return Sizes._make(map(tl.constexpr, constants))
+
+
+class Way(NamedTuple):
+    """A `Part` as kernels take it: the way from its gradient back to the layer's."""
+
+    scales: Tensor
+    bias: Tensor | None
+    head_scales: Tensor | None
+    turns: Tensor | None
+    u: Tensor
+    d_bias: Tensor | None
+    products: Tensor
+    eps: float
+    HALF: tl.constexpr
+    OUTPUTS: tl.constexpr  # of the whole layer
+    FACTOR: tl.constexpr
+    NORM_IS_FIRST: tl.constexpr
+
+
+def way_of(part: Part) -> Way:
+    u, d_bias, products = part.gradient
+    heads = part.heads
+    constants = map(tl.constexpr, (heads.width // 2, u.stride(0), part.factor, heads.norm_is_first))
+    sums = None if part.bias is None else d_bias
+    return Way(part.scales, part.bias, part.head_scales, part.turns, u, sums, products, heads.eps, *constants)
 
 
 @triton.jit(do_not_specialize=["positions", "rows"])
@@ -67,12 +92,11 @@ def _halves(at: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _locate(rows: tl.tensor, sizes: Sizes) -> tl.tuple:
-    """This program's head among those of q, k and v, and its channels, positions and rows."""
-    HEADS: tl.constexpr = sizes.QUERIES + 2 * sizes.KEYS
-    position = tl.program_id(0) // HEADS * _POSITIONS + tl.arange(0, _POSITIONS)[:, None]
+def _locate(rows: tl.tensor, HEADS: tl.constexpr, HALF: tl.constexpr) -> tl.tuple:
+    """This program's head, and its channels, positions and rows."""
+    position = tl.program_id(0) // HEADS * _POSITIONS + tl.arange(0, _POSITIONS)
     first = tl.program_id(1).to(tl.int64) * _ROWS
-    return tl.program_id(0) % HEADS, tl.arange(0, sizes.HALF)[None, :], position, first, tl.minimum(first + _ROWS, rows)
+    return tl.program_id(0) % HEADS, tl.arange(0, HALF)[None, :], position, first, tl.minimum(first + _ROWS, rows)
 
 
 @triton.jit
@@ -100,7 +124,8 @@ def rotate_kernel(
 ) -> None:
     HALF: tl.constexpr = sizes.HALF
     HEADS: tl.constexpr = sizes.QUERIES + 2 * sizes.KEYS
-    head, channel, position, first, last = _locate(rows, sizes)
+    head, channel, position, first, last = _locate(rows, HEADS, HALF)
+    position = position[:, None]
     start, count, factor = _part_of(head, sizes)
     inside = position < positions
     is_turned = head < sizes.QUERIES + sizes.KEYS
@@ -122,62 +147,105 @@ def rotate_kernel(
         tl.store(head_scales + head * tokens + token, scale, mask=inside & is_turned)
 
 
+@triton.jit
+def load_turns_and_bias(
+    way: Way, head: tl.tensor, position: tl.tensor, channel: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
+    """Each as two halves. From here on `position`, `token` and `inside` are vectors, and `channel` is one row."""
+    turns = (1.0, 0.0)
+    if way.turns is not None:
+        at = way.turns + tl.where(inside, position, 0)[:, None] * 2 * way.HALF + channel
+        turns = tl.load(at), tl.load(at + way.HALF)
+    bias = (0.0, 0.0)
+    if way.bias is not None:
+        at = way.bias + head * 2 * way.HALF + channel
+        bias = tl.load(at), tl.load(at + way.HALF)
+    return turns, bias
+
+
+@triton.jit
+def load_scales(way: Way, head: tl.tensor, token: tl.tensor, tokens: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """Those of the two norms: before the layer, and of the head."""
+    head_scale = 1.0 if way.turns is None else load_wide(way.head_scales + head * tokens + token, inside)
+    return load_wide(way.scales + token, inside), head_scale
+
+
+@triton.jit
+def _widened(halves: tl.tuple) -> tl.tuple:
+    return halves[0].to(tl.float32), halves[1].to(tl.float32)
+
+
+@triton.jit
+def turn_back(way: Way, grad: tl.tuple, y: tl.tuple, turns: tl.tuple, bias: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    """The gradient of the layer's output z as two halves, and its inner product with z less the bias."""
+    da, db = _widened(grad)
+    a, b = _widened(y)
+    inner = da * a + db * b
+    if way.turns is not None:
+        cos, sin = _widened(turns)
+        along = (tl.sum(inner, 1) * (1 / (way.FACTOR * way.FACTOR * 2 * way.HALF)))[:, None]
+        if way.NORM_IS_FIRST:
+            shortening = tl.rsqrt(cos * cos + sin * sin)  # quicker than a division
+            along = along * shortening * shortening
+        ga = (da - a * along) * (scale * way.FACTOR)[:, None]
+        gb = (db - b * along) * (scale * way.FACTOR)[:, None]
+        da = ga * cos - gb * sin
+        db = gb * cos + ga * sin
+        inner *= (way.eps * scale * scale)[:, None]  # A norm leaves no gradient along its input, but for epsilon.
+    if way.bias is not None:
+        bias_a, bias_b = _widened(bias)
+        inner = inner - da * bias_a - db * bias_b
+    # One sum of it all. Triton would take a sum with two uses twice, once in a layout that triples the time.
+    return da, db, tl.sum(inner, 1)
+
+
+@triton.jit
+def store_gradient(
+    way: Way,
+    found: tl.tuple,  # as `turn_back` gives it
+    row_scale: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    at = way.u + token[:, None] * way.OUTPUTS + head * 2 * way.HALF + channel
+    tl.store(at, found[0] * row_scale[:, None], mask=inside[:, None])
+    tl.store(at + way.HALF, found[1] * row_scale[:, None], mask=inside[:, None])
+    tl.store(way.products + head * tokens + token, found[2] * row_scale, mask=inside)
+
+
+@triton.jit
+def store_column_sums(way: Way, halves: tl.tuple, part: tl.tensor, head: tl.tensor, channel: tl.tensor) -> None:
+    if way.bias is not None:
+        at = way.d_bias + part * way.OUTPUTS + head * 2 * way.HALF + channel
+        tl.store(at, tl.sum(halves[0], 0, keep_dims=True))
+        tl.store(at + way.HALF, tl.sum(halves[1], 0, keep_dims=True))
+
+
 @triton.jit(do_not_specialize=["rows", "positions"])
 def rotate_backward_kernel(
-    qkv: tl.tensor,
-    head_scales: tl.tensor,
-    bias: tl.tensor,
-    scales: tl.tensor,
-    turns: tl.tensor,
-    grads: tl.tuple,
-    u: tl.tensor,
-    d_bias: tl.tensor,
-    products: tl.tensor,
-    eps: tl.float32,
-    rows: tl.int64,
-    positions: tl.int64,
-    sizes: Sizes,
+    ys: tl.tensor, grads: tl.tensor, way: Way, rows: tl.int64, positions: tl.int64, HEADS: tl.constexpr
 ) -> None:
-    HALF: tl.constexpr = sizes.HALF
-    HEADS: tl.constexpr = sizes.QUERIES + 2 * sizes.KEYS
-    head, channel, position, first, last = _locate(rows, sizes)
-    start, count, factor = _part_of(head, sizes)
+    head, channel, position, first, last = _locate(rows, HEADS, way.HALF)
     inside = position < positions
-    is_turned = head < sizes.QUERIES + sizes.KEYS
     tokens = rows * positions
-    cos, sin = _halves(turns + position * 2 * HALF + channel, inside, HALF)
-    cos, sin = tl.where(is_turned & inside, cos, 1.0), tl.where(is_turned, sin, 0.0)
-    share = tl.where(is_turned, 1 / (factor * factor * 2 * HALF), 0.0)  # of ⟨g, y⟩ y, which the norm takes out
-    if sizes.NORM_IS_FIRST:
-        share /= cos * cos + sin * sin
-    bias_a, bias_b = _halves(bias + head * 2 * HALF + channel, channel < HALF, HALF)
-    column = (head - start) * 2 * HALF + channel
-    grad = tl.where(head < sizes.QUERIES, grads[0], tl.where(is_turned, grads[1], grads[2])) + column
-    qkv += start * tokens * 2 * HALF + column
-    sum_a, sum_b = tl.zeros_like(cos), tl.zeros_like(cos)
+    turns, bias = load_turns_and_bias(way, head, position, channel, inside)
+    sum_a = tl.zeros((_POSITIONS, way.HALF), tl.float32)
+    sum_b = tl.zeros_like(sum_a)
     for row in tl.range(first, last, num_stages=3):
         token = row * positions + position
-        ga, gb = _halves(grad + token * count * 2 * HALF, inside, HALF)
-        a, b = _halves(qkv + token * count * 2 * HALF, inside, HALF)
-        scale = tl.load(head_scales + head * tokens + token, mask=inside & is_turned, other=1.0)
-        row_scale = load_wide(scales + token, inside)
-        inner = ga * a + gb * b
-        along = tl.sum(inner, 1, keep_dims=True) * share
-        ga, gb = (ga - a * along) * (scale * factor), (gb - b * along) * (scale * factor)
-        da, db = ga * cos - gb * sin, gb * cos + ga * sin
-        at = u + (token * HEADS + head) * 2 * HALF + channel
-        tl.store(at, da * row_scale, mask=inside)
-        tl.store(at + HALF, db * row_scale, mask=inside)
-        # A norm leaves no gradient along its input, but for epsilon.
-        inner *= tl.where(is_turned, eps * scale * scale, 1.0)
-        # One sum of it all. Triton would take a sum with two uses twice, once in a layout that triples the time.
-        product = tl.sum(inner - da * bias_a - db * bias_b, 1, keep_dims=True)
-        tl.store(products + head * tokens + token, product * row_scale, mask=inside)
-        sum_a += da
-        sum_b += db
-    d_bias += (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * 2 * HALF + channel
-    tl.store(d_bias, tl.sum(sum_a, 0, keep_dims=True))
-    tl.store(d_bias + HALF, tl.sum(sum_b, 0, keep_dims=True))
+        at = (token[:, None] * HEADS + head) * 2 * way.HALF + channel
+        grad = _halves(grads + at, inside[:, None], way.HALF)
+        y = _halves(ys + at, inside[:, None], way.HALF)
+        row_scale, head_scale = load_scales(way, head, token, tokens, inside)
+        found = turn_back(way, grad, y, turns, bias, head_scale)
+        store_gradient(way, found, row_scale, head, token, tokens, channel, inside)
+        sum_a += found[0]
+        sum_b += found[1]
+    part = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) // HEADS
+    store_column_sums(way, (sum_a, sum_b), part, head, channel)
 
 
 def make_turns(turning: Turning, positions: int, dtype: torch.dtype) -> Tensor:
@@ -199,31 +267,18 @@ def new_results(up: Up, heads: Heads) -> tuple[Tensor, Tensor]:
 
 def rotated_qkv(up: Up, scales: Tensor, heads: Heads, turns: Tensor) -> tuple[Tensor, Tensor]:
     qkv, head_scales = new_results(up, heads)
-    grid, sizes = _launch(len(scales), heads)
-    rotate_kernel[grid](up.x @ up.weight.T, scales, up.bias, turns, qkv, head_scales, *sizes)
+    rows = len(scales) // heads.positions
+    tensors = up.x @ up.weight.T, scales, up.bias, turns, qkv, head_scales
+    rotate_kernel[_grid(rows, heads, sum(heads.counts))](*tensors, heads.eps, rows, heads.positions, sizes_of(heads))
     return qkv, head_scales
 
 
-def rotate_backward(
-    qkv: Tensor,
-    head_scales: Tensor,
-    bias: Tensor,
-    scales: Tensor,
-    heads: Heads,
-    turns: Tensor,
-    grads: tuple[Tensor, ...],
-) -> tuple[Tensor, Tensor, Tensor]:
-    tokens = len(scales)
-    count = sum(heads.counts)
-    grid, sizes = _launch(tokens, heads)
-    u = qkv.new_empty(tokens, len(bias))
-    d_bias = scales.new_empty(grid[0] // count * grid[1], len(bias))
-    products = scales.new_empty(count, tokens)
-    rotate_backward_kernel[grid](qkv, head_scales, bias, scales, turns, grads, u, d_bias, products, *sizes)
-    return u, d_bias, products
+def rotate_backward(part: Part, grad: Tensor) -> None:
+    tokens, count, _ = part.y.shape
+    rows = tokens // part.heads.positions
+    grid = _grid(rows, part.heads, count)
+    rotate_backward_kernel[grid](part.y, grad, way_of(part), rows, part.heads.positions, count)
 
 
-def _launch(tokens: int, heads: Heads) -> tuple[tuple[int, int], tuple[float, int, int, Sizes]]:
-    rows = tokens // heads.positions
-    grid = triton.cdiv(heads.positions, _POSITIONS.value) * sum(heads.counts), triton.cdiv(rows, _ROWS.value)
-    return grid, (heads.eps, rows, heads.positions, sizes_of(heads))
+def _grid(rows: int, heads: Heads, count: int) -> tuple[int, int]:
+    return triton.cdiv(heads.positions, _POSITIONS.value) * count, triton.cdiv(rows, _ROWS.value)
