@@ -38,8 +38,7 @@ TrainerArm = Literal[
     "lean_bitsparse_signpacked",
     "lean_bitsparse_recompute",
     "lean_bitsparse_fp8",
-    "lean_bitsparse_deterministic",
-    "lean_dense_deterministic",
+    "lean_bitsparse_stock_attention",
 ]
 # `original` is `dense` compiled whole, as the recipe has it. `lean_one_tensor` is another name for `lean_dense`.
 # `lean_bitsparse_portable` does without the Hopper kernels, and `lean_bitsparse_eager` is never replayed.
@@ -89,7 +88,8 @@ def switches(arm: str) -> dict[str, Any]:
         "sign_packing": arm.endswith("signpacked"),
         "attention_cache": "recompute" if "recompute" in arm else "keep",
         "fp8": "fp8" in arm,
-        "deterministic": "deterministic" in arm,
+        # Off Hopper, "auto" leaves attention to PyTorch too.
+        "deterministic": False if arm.endswith(("stock_attention", "portable")) else "auto",
     }
     return {"ffn_cache": cache, "lean": arm.startswith("lean_"), **kept}
 

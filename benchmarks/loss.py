@@ -30,7 +30,7 @@ from speedrun.logs import logfile
 from speedrun.state import checkpoints
 
 # Two arms come a second time: FP8, for overrides to give it more steps, and the one that must repeat exactly.
-Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer", "lean_bitsparse_deterministic_again"]
+Arm = Literal[gpt.TrainerArm, "lean_bitsparse_fp8_longer", "lean_bitsparse_again"]
 Result = tuple[plot.Row, dict[str, bytes]]  # a run's row, and its files by name
 
 

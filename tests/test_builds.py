@@ -86,6 +86,7 @@ def test_fp8_kernels():
     with building_for(90) as built:
         tiles.pack(h, TILES)
         tiles.unpack(h, TILES)
+        fp8.largest_norm(UP.x)
         fp8.quantize(UP.x, one, E5M2, ("plain", "shuffled"), scales)
         fp8.activate(activation, TILES, torch.zeros((), dtype=torch.int64))
         fp8.recompute_misses(activation, TILES)
@@ -97,7 +98,7 @@ def test_fp8_kernels():
         fp8.add_product(torch.empty(128, 768), h.to(E5M2), Scaled(down.to(E5M2), one))
         targets = Targets(scales.long(), scales, scales)
         fp8.add_targets(UP.x, UP.x, Scaled(up.weight, one), torch.empty(3072, 832), targets)
-    assert len(built) == 15
+    assert len(built) == 16
     assert_matmuls_fit(built, 8)
 
 

@@ -237,6 +237,7 @@ def qkv(
     """
     if tables is None:
         turning = Turning(tensors["angular_freq"], direction=direction)
+        heads = heads._replace(norm_is_first=False)  # Angles keep lengths, and this order has the quicker backward.
     else:
         cos = _read(tensors["cos"], tables[0], heads)
         sin = _read(tensors["sin"], tables[1], heads)

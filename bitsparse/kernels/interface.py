@@ -34,6 +34,7 @@ class FusedKernels(Protocol):
 class FP8Kernels(Protocol):
     """The steps of the lean MLP and head in FP8."""
 
+    def largest_norm(self, matrix: Tensor) -> Tensor: ...
     def quantize(
         self, x: Tensor, scale: Tensor, dtype: torch.dtype, layouts: tuple[Layout, ...], factors: Tensor | None = None
     ) -> list[Scaled]: ...

@@ -47,6 +47,11 @@ class Targets(NamedTuple):
     right: Tensor
 
 
+def largest_norm(matrix: Tensor) -> Tensor:
+    """Of the rows. It bounds every entry, and every inner product with a unit vector."""
+    return torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).amax()
+
+
 def ceiling(squared: bool) -> float:
     """The z whose activation is the largest value."""
     return LARGEST**0.5 if squared else LARGEST

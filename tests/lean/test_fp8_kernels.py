@@ -38,6 +38,14 @@ def assert_transposed(transposed, plain):
     assert torch.equal(bits(transposed)[:, shuffled(len(plain), plain.device)], bits(plain).T)
 
 
+def test_the_largest_norm():
+    x = torch.randn(TOKENS, HIDDEN).bfloat16()
+    for matrix in x, x.T, x * 0:
+        torch.testing.assert_close(kernels.largest_norm(matrix), reference.largest_norm(matrix))
+    x[-1, -1] = -torch.nan
+    assert kernels.largest_norm(x).isnan()
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_rounding(dtype):
     x, factors = torch.randn(TOKENS, WIDTH).bfloat16() * 50, 2.0 ** torch.randint(-14, 12, (TOKENS,))

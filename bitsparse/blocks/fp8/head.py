@@ -15,7 +15,6 @@ from ...reference.head import IGNORED, Cap, HeadResults, Walk, columns_of
 from ...reference.hidden import Up
 from ...reference.scaled import E4M3, E5M2, Scaled, matmul, scale_for
 from ...storage.format import TILE
-from .steps import largest_norm
 
 _HIGHEST_CAP = 15
 
@@ -33,8 +32,8 @@ def differentiate(up: Up, targets: Tensor, walk: Walk) -> HeadResults:
     x, weight, bias = up
     steps = kernels_for(x).fp8
     width = x.size(1)
-    w8, w8_t = steps.quantize(weight, scale_for(largest_norm(weight), E4M3), E4M3, ("plain", "transposed"))
-    longest = largest_norm(x)
+    w8, w8_t = steps.quantize(weight, scale_for(steps.largest_norm(weight), E4M3), E4M3, ("plain", "transposed"))
+    longest = steps.largest_norm(x)
     one = w8.scale.new_ones(())
     x_scale = scale_for(longest, E4M3)
     places = shuffled(len(x[walk.chunks[0]]), x.device)

@@ -14,7 +14,6 @@ from ...reference.scaled import E4M3, E5M2, Scaled, matmul, scale_for
 from ...storage import keeping
 from .. import gradients, sums
 from ..gradients import Gradients, first_derivative_only, rows_of, shaped
-from .steps import largest_norm
 
 # A normed row is sqrt(width) long, and in a wide model never near parallel to a row of weights. Allowing for that
 # would push the other activations out of e4m3's range. So this much of it counts, and whatever is more saturates.
@@ -49,11 +48,12 @@ class MLP(torch.autograd.Function):
         if squares is None:
             squares = kernels.sum_squares(x)
         scales = kernels.row_scales(squares, width, call.eps).scales
-        longest = largest_norm(w_up)
+        longest = steps.largest_norm(w_up)
         b_up = b_up.float()
         (x8,) = steps.quantize(x, _input_scale(scales, width), E4M3, ("plain",), scales)
         up8, up8_t = steps.quantize(w_up, scale_for(longest, E4M3), E4M3, ("plain", "transposed"))
-        down8, down8_t = steps.quantize(w_down, scale_for(largest_norm(w_down, 0), E4M3), E4M3, ("plain", "transposed"))
+        down_scale = scale_for(steps.largest_norm(w_down.T), E4M3)
+        down8, down8_t = steps.quantize(w_down, down_scale, E4M3, ("plain", "transposed"))
 
         bound = b_up.amax().relu_().add_(longest, alpha=min(width**0.5, _LONGEST_REACH))
         unit = bound.clamp_(min=1e-12) / ceiling(call.squared)  # of z
@@ -87,7 +87,7 @@ class MLP(torch.autograd.Function):
         dy = rows_of(grad)
         with plain_context(x):
             x8, x8_t = steps.quantize(x, _input_scale(scales, x.size(1)), E4M3, ("plain", "shuffled"), scales)
-            dy8, dy8_t = steps.quantize(dy, scale_for(largest_norm(dy), E5M2), E5M2, ("plain", "shuffled"))
+            dy8, dy8_t = steps.quantize(dy, scale_for(steps.largest_norm(dy), E5M2), E5M2, ("plain", "shuffled"))
             activation = Activation(Up(x8.data, up8, bias), up_scales, call.squared)
             tiles = None
             if call.cache.kind == keeping.PACKED:

@@ -1,4 +1,4 @@
-"""What the two FP8 stand-ins share: what they ask of a model and of a device, and their bounds."""
+"""What the two FP8 stand-ins share: what they ask of a model and of a device."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,3 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 def has_kernels(device: torch.device) -> bool:
     """Elsewhere the same arithmetic runs in plain PyTorch."""
     return choice.is_hopper(device)
-
-
-def largest_norm(matrix: Tensor, dim: int = 1) -> Tensor:
-    """Of the rows, or the columns. It bounds every entry, and every inner product with a unit vector."""
-    return torch.linalg.vector_norm(matrix, dim=dim, dtype=torch.float32).amax()

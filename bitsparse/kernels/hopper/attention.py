@@ -28,7 +28,6 @@ from ..portable import rotary
 from ..portable.attention import describable
 from ..portable.head import LOG2_E
 
-_SLOTS = gl.constexpr(4)
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 16]))
 
 
@@ -65,6 +64,16 @@ class _Place(NamedTuple):
     row: gl.tensor
     head: gl.tensor
     first: gl.tensor  # position
+
+
+class _Tokens(NamedTuple):
+    """A group's own, as the functions of `rotary` take them."""
+
+    position: gl.tensor
+    token: gl.tensor
+    tokens: gl.tensor  # in all
+    channel: gl.tensor  # of half a head
+    inside: gl.tensor
 
 
 class _Ring(NamedTuple):
@@ -120,7 +129,7 @@ def _load(work: _Pass, sizes: _Sizes, queue: Queue, ring: _Ring, counter: gl.ten
                         start_load(
                             work.notes, [line * sizes.blocks * 128 + start], arrival, ring.notes.index(2 * slot + i)
                         )
-                slot, phase = advance(slot, phase, _SLOTS)
+                slot, phase = advance(slot, phase, ring.loaded.shape[0])
         turn += 1
         job = pipeline.claim(counter)
     pipeline.close(queue, turn, counter, job, jobs)
@@ -141,7 +150,7 @@ def _fetch_own(work: _Pass, sizes: _Sizes, own: _Own, job: gl.tensor, HALF: gl.c
 def _release(ring: _Ring, slot: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.consumed.index(slot))
-    return advance(slot, phase, _SLOTS)
+    return advance(slot, phase, ring.loaded.shape[0])
 
 
 @gluon.jit
@@ -149,6 +158,13 @@ def _skip(ring: _Ring, slot: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl
     """The other group's diagonal lies wholly on the wrong side of this one's."""
     mbarrier.wait(ring.loaded.index(slot), phase)
     return _release(ring, slot, phase)
+
+
+@gluon.jit
+def _widen(block: gl.tensor) -> gl.tensor:
+    """From bf16, in two instructions for a pair where the compiler's cast takes three."""
+    CODE: gl.constexpr = "{.reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000;}"
+    return gl.inline_asm_elementwise(CODE, "=r,=r,r", [block], gl.float32, is_pure=True, pack=2)
 
 
 @gluon.jit
@@ -205,7 +221,7 @@ def _start_queries(work: _Pass, sizes: _Sizes, own: _Own, place: _Place) -> gl.t
     q = _matrix(own.blocks, 0).load(OPERAND)
     grad = _matrix(own.blocks, 1).load(OPERAND)
     out = _matrix(own.blocks, 2).load(OPERAND)
-    delta = gl.convert_layout(gl.sum(grad.to(gl.float32) * out.to(gl.float32), 1), ROWS)
+    delta = gl.convert_layout(gl.sum(_widen(grad) * _widen(out), 1), ROWS)
     padded = sizes.blocks * 128
     gl.store(work.notes + 2 * sequence * padded + position, log_total)
     gl.store(work.notes + (2 * sequence + 1) * padded + position, delta)
@@ -213,13 +229,8 @@ def _start_queries(work: _Pass, sizes: _Sizes, own: _Own, place: _Place) -> gl.t
 
 
 @gluon.jit
-def _exchange(block: gl.shared_memory_descriptor, grad: gl.tensor) -> gl.tuple:
-    """The block and its gradient, which changes its layout by passing through the block's memory.
-
-    A thread gets eight channels in each half of a head, and so both partners of their pairs.
-    """
-    WIDTH: gl.constexpr = block.shape[1]
-    PAIRS: gl.constexpr = gl.BlockedLayout([1, 8], [512 // WIDTH, WIDTH // 16], [4, 1], [1, 0])
+def _exchange(block: gl.shared_memory_descriptor, grad: gl.tensor, PAIRS: gl.constexpr) -> gl.tuple:
+    """The block and its gradient, which changes its layout by passing through the block's memory."""
     y = block.load(PAIRS)
     barrier()
     block.store(grad.to(block.dtype))
@@ -228,41 +239,70 @@ def _exchange(block: gl.shared_memory_descriptor, grad: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _halves(block: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
-    low, high = gl.split(gl.permute(gl.reshape(block, (64, 2, block.shape[1] // 2)), (0, 2, 1)))
+def _halves(block: gl.tensor) -> gl.tuple:
+    LAYOUT: gl.constexpr = block.type.layout
+    low, high = gl.split(gl.permute(gl.reshape(_widen(block), (64, 2, block.shape[1] // 2)), (0, 2, 1)))
     return gl.convert_layout(low, LAYOUT, assert_trivial=True), gl.convert_layout(high, LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
-def _finish(result: _Result, grad: gl.tensor, y: gl.tensor, place: _Place, sizes: _Sizes) -> None:
+def _tokens_of(place: _Place, sizes: _Sizes, PAIRS: gl.constexpr) -> _Tokens:
+    position = place.first + gl.arange(0, 64, layout=gl.SliceLayout(1, PAIRS))
+    token = place.row.to(gl.int64) * sizes.positions + position
+    channel = gl.arange(0, sizes.WIDTH // 2, layout=gl.SliceLayout(0, PAIRS))[None, :]
+    return _Tokens(position, token, sizes.rows.to(gl.int64) * sizes.positions, channel, position < sizes.positions)
+
+
+@gluon.jit
+def _load_operands(result: _Result, place: _Place, at: _Tokens) -> gl.tuple:
+    """What `_finish` needs from global memory. It arrives while the group does other work."""
+    operands = (0, 0)
+    if result.grad is None:
+        operands = rotary.load_turns_and_bias(result.way, place.head, at.position, at.channel, at.inside)
+        operands += rotary.load_scales(result.way, place.head, at.token, at.tokens, at.inside)
+    return operands
+
+
+@gluon.jit
+def _store_column_sums(way: rotary.Way, low: gl.tensor, high: gl.tensor, place: _Place, sizes: _Sizes) -> None:
+    """A thread adds up its own rows, and then one column of what all threads have. That takes no shuffle."""
+    SUMS: gl.constexpr = 4 * low.type.layout.threads_per_warp[0]
+    COLUMNS: gl.constexpr = gl.BlockedLayout([SUMS, 1], [1, 32], [1, 4], [1, 0])
+    both = gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), (64 // SUMS, SUMS, sizes.WIDTH))
+    sums = gl.sum(gl.convert_layout(gl.sum(both, 0), COLUMNS), 0)
+    part = place.row.to(gl.int64) * ((sizes.positions + 63) // 64) + place.first // 64
+    column = place.head * sizes.WIDTH + gl.arange(0, sizes.WIDTH, layout=gl.SliceLayout(0, COLUMNS))
+    gl.store(way.d_bias + part * way.OUTPUTS + column, sums, mask=place.first < sizes.positions)
+
+
+@gluon.jit
+def _finish(
+    result: _Result, exchanged: gl.tuple, operands: gl.tuple, place: _Place, at: _Tokens, sizes: _Sizes
+) -> None:
     """Stores the gradient of y, or takes it on along its way."""
-    LAYOUT: gl.constexpr = y.type.layout
-    position = place.first + gl.arange(0, 64, layout=gl.SliceLayout(1, LAYOUT))
-    inside = position < sizes.positions
-    row = place.row.to(gl.int64)
-    head = place.head.to(gl.int64)
+    y, grad = exchanged
     if result.grad is not None:
-        at = (
-            result.grad + row * result.strides[0] + head * result.strides[1] + position.to(gl.int64) * result.strides[2]
-        )
-        channel = gl.arange(0, sizes.WIDTH, layout=gl.SliceLayout(0, LAYOUT))[None, :]
-        gl.store(at[:, None] + channel, grad, mask=inside[:, None])
+        start = place.row.to(gl.int64) * result.strides[0] + place.head.to(gl.int64) * result.strides[1]
+        out = result.grad + start + at.position.to(gl.int64)[:, None] * result.strides[2] + at.channel
+        low, high = _halves(grad)
+        gl.store(out, low, mask=at.inside[:, None])
+        gl.store(out + sizes.WIDTH // 2, high, mask=at.inside[:, None])
     else:
-        channel = gl.arange(0, sizes.WIDTH // 2, layout=gl.SliceLayout(0, LAYOUT))[None, :]
-        token = row * sizes.positions + position
-        tokens = sizes.rows.to(gl.int64) * sizes.positions
-        turns, bias = rotary.load_turns_and_bias(result.way, head, position, channel, inside)
-        row_scale, head_scale = rotary.load_scales(result.way, head, token, tokens, inside)
-        found = rotary.turn_back(result.way, _halves(grad, LAYOUT), _halves(y, LAYOUT), turns, bias, head_scale)
-        rotary.store_gradient(result.way, found, row_scale, head, token, tokens, channel, inside)
-        if place.first < sizes.positions:
-            part = row * ((sizes.positions + 63) // 64) + place.first // 64
-            rotary.store_column_sums(result.way, found, part, head, channel)
+        turns, bias, row_scale, head_scale = operands
+        found = rotary.turn_back(result.way, _halves(grad), _halves(y), turns, bias, head_scale)
+        scale = head_scale * result.way.FACTOR
+        rotary.store_gradient(
+            result.way, found, scale * row_scale, place.head, at.token, at.tokens, at.channel, at.inside
+        )
+        if result.way.bias is not None:
+            _store_column_sums(result.way, found[0] * scale[:, None], found[1] * scale[:, None], place, sizes)
 
 
 @gluon.jit
 def _differentiate(work: _Pass, sizes: _Sizes, queue: Queue, ring: _Ring, own: _Own, HALF: gl.constexpr) -> None:
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, sizes.WIDTH, 16])
+    # A thread has eight channels in each half of a head, and so both partners of their pairs.
+    PAIRS: gl.constexpr = gl.BlockedLayout([1, 8], [512 // sizes.WIDTH, sizes.WIDTH // 16], [4, 1], [1, 0])
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     job = announced(queue, turn)
     _fetch_own(work, sizes, own, job, HALF)
@@ -283,15 +323,18 @@ def _differentiate(work: _Pass, sizes: _Sizes, queue: Queue, ring: _Ring, own: _
                 sums = _step(work, sizes, ring, slot, phase, operands, sums, False)
                 slot, phase = _release(ring, slot, phase)
 
-        y, dy = _exchange(_matrix(own.blocks, 0), sums[0] * work.scale)
+        at = _tokens_of(place, sizes, PAIRS)
+        of_y = _load_operands(work.results[0], place, at)
+        y = _exchange(_matrix(own.blocks, 0), sums[0] * work.scale, PAIRS)
         if sizes.OF_KEYS:
-            v, dv = _exchange(_matrix(own.blocks, 1), sums[1])
+            v = _exchange(_matrix(own.blocks, 1), sums[1], PAIRS)
+            of_v = _load_operands(work.results[1], place, at)
         turn += 1
         job = announced(queue, turn)
         _fetch_own(work, sizes, own, job, HALF)
+        _finish(work.results[0], y, of_y, place, at, sizes)
         if sizes.OF_KEYS:
-            _finish(work.results[1], dv, v, place, sizes)
-        _finish(work.results[0], dy, y, place, sizes)
+            _finish(work.results[1], v, of_v, place, at, sizes)
 
 
 @gluon.jit
@@ -303,10 +346,11 @@ def _new_own(work: _Pass) -> _Own:
 
 @gluon.jit
 def _run(work: _Pass, sizes: _Sizes, counter: gl.tensor) -> None:
+    SLOTS: gl.constexpr = 4 if sizes.OF_KEYS else 3  # what the groups' own blocks leave of shared memory
     like = work.others[0]
-    others = gl.allocate_shared_memory(like.dtype, [2 * _SLOTS] + like.block_type.shape, like.layout)
-    notes = gl.allocate_shared_memory(gl.float32, [2 * _SLOTS, 64], gl.NVMMASharedLayout(0, 32, rank=1))
-    ring = _Ring(others, notes, new_barriers(_SLOTS, 1), new_barriers(_SLOTS, 2))
+    others = gl.allocate_shared_memory(like.dtype, [2 * SLOTS] + like.block_type.shape, like.layout)
+    notes = gl.allocate_shared_memory(gl.float32, [2 * SLOTS, 64], gl.NVMMASharedLayout(0, 32, rank=1))
+    ring = _Ring(others, notes, new_barriers(SLOTS, 1), new_barriers(SLOTS, 2))
     owns = _new_own(work), _new_own(work)
     queue = pipeline.new_queue()
     hopper.fence_async_shared()

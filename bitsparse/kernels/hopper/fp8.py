@@ -24,8 +24,31 @@ from . import head, lean, warp
 
 _HALF = gl.constexpr(gl.float16)
 _COLUMNS = tl.constexpr(64)
+_NORMED_ROWS = tl.constexpr(16)
 
 # --------------------------------------------------------------------------------------------------- rounding to FP8
+
+
+@triton.jit(do_not_specialize=["rows"])
+def largest_norm_kernel(
+    matrix: tl.tensor, strides: tl.tuple, largest: tl.tensor, rows: tl.int64, WIDTH: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * _NORMED_ROWS + tl.arange(0, _NORMED_ROWS)[:, None]
+    squares = tl.zeros((_NORMED_ROWS, 256), tl.float32)
+    for first in tl.range(0, WIDTH, 256, loop_unroll_factor=3):
+        column = first + tl.arange(0, 256)[None, :]
+        values = load_wide(matrix + row * strides[0] + column * strides[1], (row < rows) & (column < WIDTH))
+        squares += values * values
+    # As integers, lengths keep their order and a NaN is the largest. A maximum is the same in any order.
+    lengths = tl.sqrt(tl.sum(squares, 1)).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    tl.atomic_max(largest, tl.max(lengths), sem="relaxed")
+
+
+def largest_norm(matrix: Tensor) -> Tensor:
+    largest = matrix.new_zeros((), dtype=torch.int32)
+    grid = (triton.cdiv(len(matrix), _NORMED_ROWS.value),)
+    largest_norm_kernel[grid](matrix, tuple(map(tl.constexpr, matrix.stride())), largest, *matrix.shape)
+    return largest.view(torch.float32)
 
 
 @triton.jit

@@ -48,6 +48,13 @@ def _unpack(tile: Tile, operands: _Backward) -> None:
 
 
 @gluon.jit
+def _prefetch_grads(upper: Tile, lower: Tile, operands: _Backward) -> None:
+    if operands.hidden.grad is not None:
+        tiles.prefetch(operands.hidden.grad, upper)
+        tiles.prefetch(operands.hidden.grad, lower)
+
+
+@gluon.jit
 def _recompute(tile: Tile, operands: _Backward) -> None:
     if gl.load(operands.cache.prefix + tile.number) == MISS:
         like = operands.hidden.activation if operands.hidden.grad is None else operands.hidden.grad
@@ -73,6 +80,6 @@ def down_and_unpack(hidden: Hidden, packed: Tiles, dy: Tensor, w_down: Tensor) -
 
 def recompute_and_differentiate(hidden: Hidden, packed: Tiles, up: Up) -> None:
     """Completes `hidden` for the tiles that missed."""
-    epilogue = Epilogue(_recompute, _Backward(warp.operands_of(hidden), warp.cache_of(packed)))
+    epilogue = Epilogue(_recompute, _Backward(warp.operands_of(hidden), warp.cache_of(packed)), _prefetch_grads)
     scales, missed = hidden.row_scales, Marked(packed.prefix, packed.store.counters[MISSED:])
     matmul(up.x, up.weight, epilogue, b_by_rows=True, row_scales=scales, bias=up.bias, only=missed)

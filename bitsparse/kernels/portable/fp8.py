@@ -12,6 +12,7 @@ from ...reference.fp8 import (
     add_product,
     add_targets,
     add_to_stream,
+    largest_norm,
     left_factor,
     quantize,
     recompute_misses,

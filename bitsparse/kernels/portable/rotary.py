@@ -165,8 +165,11 @@ def load_turns_and_bias(
 
 @triton.jit
 def load_scales(way: Way, head: tl.tensor, token: tl.tensor, tokens: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """Those of the two norms: before the layer, and of the head."""
-    head_scale = 1.0 if way.turns is None else load_wide(way.head_scales + head * tokens + token, inside)
+    """Those of the two norms: before the layer, and of the head, which is 1 for v."""
+    if way.turns is None:
+        head_scale = inside.to(tl.float32)
+    else:
+        head_scale = load_wide(way.head_scales + head * tokens + token, inside)
     return load_wide(way.scales + token, inside), head_scale
 
 
@@ -177,7 +180,10 @@ def _widened(halves: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def turn_back(way: Way, grad: tl.tuple, y: tl.tuple, turns: tl.tuple, bias: tl.tuple, scale: tl.tensor) -> tl.tuple:
-    """The gradient of the layer's output z as two halves, and its inner product with z less the bias."""
+    """The gradient of the layer's output z as two halves, and its inner product with z less the bias.
+
+    All three have yet to be multiplied by the head's scale and by `way.FACTOR`.
+    """
     da, db = _widened(grad)
     a, b = _widened(y)
     inner = da * a + db * b
@@ -187,11 +193,11 @@ def turn_back(way: Way, grad: tl.tuple, y: tl.tuple, turns: tl.tuple, bias: tl.t
         if way.NORM_IS_FIRST:
             shortening = tl.rsqrt(cos * cos + sin * sin)  # quicker than a division
             along = along * shortening * shortening
-        ga = (da - a * along) * (scale * way.FACTOR)[:, None]
-        gb = (db - b * along) * (scale * way.FACTOR)[:, None]
+        ga = da - a * along
+        gb = db - b * along
         da = ga * cos - gb * sin
         db = gb * cos + ga * sin
-        inner *= (way.eps * scale * scale)[:, None]  # A norm leaves no gradient along its input, but for epsilon.
+        inner *= (scale * way.eps / way.FACTOR)[:, None]  # A norm leaves no gradient along its input, but for epsilon.
     if way.bias is not None:
         bias_a, bias_b = _widened(bias)
         inner = inner - da * bias_a - db * bias_b
@@ -203,7 +209,7 @@ def turn_back(way: Way, grad: tl.tuple, y: tl.tuple, turns: tl.tuple, bias: tl.t
 def store_gradient(
     way: Way,
     found: tl.tuple,  # as `turn_back` gives it
-    row_scale: tl.tensor,
+    scale: tl.tensor,  # what that lacks, times the scale of the norm before the layer
     head: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
@@ -211,17 +217,9 @@ def store_gradient(
     inside: tl.tensor,
 ) -> None:
     at = way.u + token[:, None] * way.OUTPUTS + head * 2 * way.HALF + channel
-    tl.store(at, found[0] * row_scale[:, None], mask=inside[:, None])
-    tl.store(at + way.HALF, found[1] * row_scale[:, None], mask=inside[:, None])
-    tl.store(way.products + head * tokens + token, found[2] * row_scale, mask=inside)
-
-
-@triton.jit
-def store_column_sums(way: Way, halves: tl.tuple, part: tl.tensor, head: tl.tensor, channel: tl.tensor) -> None:
-    if way.bias is not None:
-        at = way.d_bias + part * way.OUTPUTS + head * 2 * way.HALF + channel
-        tl.store(at, tl.sum(halves[0], 0, keep_dims=True))
-        tl.store(at + way.HALF, tl.sum(halves[1], 0, keep_dims=True))
+    tl.store(at, found[0] * scale[:, None], mask=inside[:, None])
+    tl.store(at + way.HALF, found[1] * scale[:, None], mask=inside[:, None])
+    tl.store(way.products + head * tokens + token, found[2] * scale, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows", "positions"])
@@ -241,11 +239,15 @@ def rotate_backward_kernel(
         y = _halves(ys + at, inside[:, None], way.HALF)
         row_scale, head_scale = load_scales(way, head, token, tokens, inside)
         found = turn_back(way, grad, y, turns, bias, head_scale)
-        store_gradient(way, found, row_scale, head, token, tokens, channel, inside)
-        sum_a += found[0]
-        sum_b += found[1]
-    part = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) // HEADS
-    store_column_sums(way, (sum_a, sum_b), part, head, channel)
+        factor = head_scale * way.FACTOR
+        store_gradient(way, found, factor * row_scale, head, token, tokens, channel, inside)
+        sum_a += found[0] * factor[:, None]
+        sum_b += found[1] * factor[:, None]
+    if way.bias is not None:
+        part = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) // HEADS
+        d_bias = way.d_bias + part * way.OUTPUTS + head * 2 * way.HALF + channel
+        tl.store(d_bias, tl.sum(sum_a, 0, keep_dims=True))
+        tl.store(d_bias + way.HALF, tl.sum(sum_b, 0, keep_dims=True))
 
 
 def make_turns(turning: Turning, positions: int, dtype: torch.dtype) -> Tensor:

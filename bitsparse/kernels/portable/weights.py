@@ -11,7 +11,7 @@ from .norm import load_wide
 _ROWS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
 _SUMMED_COLUMNS = tl.constexpr(16)
-_SUMMED_PARTS = tl.constexpr(256)
+_SUMMED_PARTS = tl.constexpr(1024)
 
 
 @triton.jit
@@ -67,11 +67,10 @@ def _add_up(
 ) -> None:
     if tl.program_id(0) * _SUMMED_COLUMNS < SIZE:
         column = tl.program_id(0) * _SUMMED_COLUMNS + tl.arange(0, _SUMMED_COLUMNS)
-        totals = tl.zeros((_SUMMED_PARTS, _SUMMED_COLUMNS), tl.float32)
+        total = tl.zeros((_SUMMED_COLUMNS,), tl.float32)
         for first in range(0, count, _SUMMED_PARTS):
             part = first + tl.arange(0, _SUMMED_PARTS)[:, None].to(tl.int64)
-            totals += load_wide(parts + part * STRIDE + column, (part < count) & (column < SIZE))
-        total = tl.sum(totals, 0)
+            total += tl.sum(load_wide(parts + part * STRIDE + column, (part < count) & (column < SIZE)), 0)
         if not FRESH:
             total += tl.load(grad + column, mask=column < SIZE)
         tl.store(grad + column, total, mask=column < SIZE)
@@ -116,7 +115,8 @@ def unfold(d_folded: Tensor, d_bias: Tensor, layers: Layers, grads: Layers, fres
     unfold_kernel[grid](d_folded, d_gains, layers, grads, heights, width, fresh)
     if any(vector is not None for vector in (grads.gains, *grads.biases)):
         programs = triton.cdiv(max(width, *layers.heights), _SUMMED_COLUMNS.value), len(heights) + 1
-        vectors_kernel[programs](d_gains, grid[0], d_bias, len(d_bias), grads, heights, outputs, width, fresh)
+        parts = d_gains, grid[0], d_bias, len(d_bias)
+        vectors_kernel[programs](*parts, grads, heights, outputs, width, fresh, num_warps=8)
 
 
 def _heights(layers: Layers) -> tuple[tl.constexpr, ...]:
