@@ -38,5 +38,7 @@ def device(request):
 
 @pytest.fixture
 def needs_fp8(request):
-    if request.node.get_closest_marker("gpu") and torch.cuda.get_device_capability() < (8, 9):
+    if not request.node.get_closest_marker("gpu"):
+        return
+    if torch.cuda.get_device_capability() < (8, 9) or os.getenv("TRITON_OVERRIDE_ARCH") == "sm80":
         pytest.skip("needs FP8 matmuls")

@@ -94,7 +94,8 @@ def _follow(steps: list[fx.Node], tensor: Tensor) -> Tensor | None:
         if step.target in _CASTS:
             before = example(step.all_input_nodes[0])
             after = example(step)
-            if after.dtype not in (torch.bfloat16, torch.float32) or after.stride() != before.stride():
+            keeps_layout = (after.device, after.stride()) == (before.device, before.stride())
+            if after.dtype not in (torch.bfloat16, torch.float32) or not keeps_layout:
                 return None
             continue
         function: Any = getattr(Tensor, step.target) if isinstance(step.target, str) else step.target

@@ -11,10 +11,10 @@ from bitsparse.reference.lookup import Gated, Order
 from bitsparse.reference.rotary import Heads, LayerGradient, Rotated, Turning, parts_of
 from bitsparse.storage.format import tile_grid
 
-if INTERPRETING:
-    from bitsparse.kernels import portable as kernels
-else:  # which takes the portable kernels wherever it does not fuse
-    from bitsparse.kernels.hopper import backend as kernels
+if not INTERPRETING and torch.cuda.is_available() and choice.is_hopper(torch.device("cuda")):
+    from bitsparse.kernels.hopper import backend as kernels  # which takes the portable ones wherever it does not fuse
+else:
+    kernels = portable
 
 pytestmark = needs_kernels
 EPS = torch.finfo(torch.float32).eps
@@ -213,7 +213,7 @@ EPILOGUES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_the_rotary_as_the_epilogue_of_attention(name):
-    if not choice.is_hopper(torch.device("cuda")):
+    if kernels is portable:
         pytest.skip("needs a Hopper GPU")
     heads, rows, turns_dtype, has_bias, count = EPILOGUES[name]
     tokens, outputs = rows * heads.positions, sum(heads.counts) * heads.width
@@ -242,9 +242,11 @@ def test_the_rotary_as_the_epilogue_of_attention(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fresh", [True, False])
-def test_weight_gradients_add_up_in_fp32(fresh):
-    a, b = torch.randn(2, 96, 80, device="cuda").bfloat16()
-    total = torch.full((80, 80), torch.nan if fresh else 3, device="cuda", dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("fresh", "tokens", "shape"), [(True, 96, (80, 80)), (False, 96, (80, 80)), (True, 32776, (2304, 768))]
+)
+def test_weight_gradients_add_up_in_fp32(fresh, tokens, shape):
+    a, b = (torch.randn(tokens, size, device="cuda").bfloat16() for size in shape)
+    total = torch.full(shape, torch.nan if fresh else 3, device="cuda", dtype=torch.float32)
     kernels.add_product(total, a.T, b, fresh)
-    assert error(total, a.T.float() @ b.float() + (0 if fresh else 3)) < 1e-5
+    assert error(total, a.T.double() @ b.double() + (0 if fresh else 3)) < (1e-5 if tokens < 100 else 1e-4)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F811  (these are the members of `interface.Kernels`)
 
+import torch
 from torch import Tensor
 
 from ...reference.attention import Attended, Parts
@@ -14,7 +15,6 @@ from ..choice import fuses, suits_hopper_attention, suits_hopper_tiles
 from ..interface import FusedKernels
 from ..portable import (
     add_gated_rows,
-    add_product,
     add_to_rows,
     along,
     attend,
@@ -39,6 +39,11 @@ from ..portable import (
 from . import attention, fp8, head, lean, rotary
 from . import fused as epilogues
 from . import tiles as warp_tiles
+
+# cuBLAS leaves a fifth of the processors idle on a long sum with a result of this shape, which is that of q, k and v at
+# a width of 768. As a batch of eight sums it fills them.
+_UNEVEN_PRODUCT = 2304, 768
+_LONG_SUM = 32768
 
 
 def fused(x: Tensor, weight: Tensor) -> FusedKernels | None:
@@ -73,6 +78,14 @@ def activate(up: Up, squared: bool, scales: Tensor | None) -> Tensor:
 def differentiate(activation: Tensor, hidden: Hidden, dy: Tensor, w_down: Tensor) -> None:
     step = lean.differentiate if fuses(dy, w_down) else portable.differentiate
     step(activation, hidden, dy, w_down)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
+    if fresh and total.shape == _UNEVEN_PRODUCT and len(b) >= _LONG_SUM and len(b) % 8 == 0 and b.itemsize == 2:
+        parts = torch.bmm(a.T.unflatten(0, (8, -1)).mT, b.unflatten(0, (8, -1)), out_dtype=torch.float32)
+        torch.sum(parts, 0, out=total)
+    else:
+        portable.add_product(total, a, b, fresh)
 
 
 def add_to_stream(x: Tensor, weight: Tensor, bias: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:

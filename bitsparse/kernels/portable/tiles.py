@@ -194,7 +194,8 @@ def differentiate_kernel(
         r = _unpack_tile(byte, start, cache.buffer, BITS, SIGN_PACKING).to(DTYPE, bitcast=True)
         dz = _differentiate(r, incoming, activation, grad, corner + offsets, inside, SQUARED)
         if grad_sums is not None:
-            sums = tl.reshape(tl.sum(tl.sum(tl.reshape(dz, (16, 8, 4, 8)), 0), 1), 64)
+            # Within each warp first. In the other order, the whole kernel takes 40% longer.
+            sums = tl.reshape(tl.sum(tl.sum(tl.reshape(dz, (16, 8, 4, 8)), 2), 0), 64)
             across = (COLUMNS + 63) // 64
             column = tile % across * 64 + tl.arange(0, 64)
             tl.store(grad_sums + tile // across * COLUMNS + column, sums, mask=column < COLUMNS)
