@@ -37,7 +37,14 @@ def flags(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     clones = {"nanochat_clone": str(tmp_path / "chat"), "autoresearch_clone": str(tmp_path / "auto")}
-    sizes = {"nanochat_rows": 5, "autoresearch_rows": 5, "train_steps": 20, "val_tokens": 200}
+    sizes = {
+        "nanochat_rows": 5,
+        "autoresearch_rows": 5,
+        "train_steps": 20,
+        "warmup_steps": 2,
+        "rate_factor": 1,
+        "val_tokens": 200,
+    }
     return shards(tmp_path) | clones | sizes | {"weights_file": str(tmp_path / "kept.pt"), "compile": False}
 
 
