@@ -39,7 +39,7 @@ class Settings(weights.Settings):
     val_tokens: int = setting(1048576, "tokens in the validation after such a run", least=1)
     warmup_steps: int = setting(40, "first steps of such a run, over which the rates rise in a line", least=0)
     rate_factor: float = setting(0.35, "for the project's rates in such a run, which suit a larger batch", least=0)
-    error_batches: int = setting(4, "batches for their gradients' errors, since a scalar's is noisy in one", least=1)
+    error_batches: int = setting(8, "batches for their gradients' errors, since a scalar's is noisy in one", least=1)
 
     def share_of_rates(self, step: int) -> float:
         """After the warm-up they stay until half of the steps are done, and then fall in a line."""

@@ -149,7 +149,9 @@ class _Loss(torch.autograd.Function):
 def _why_not_in_fp8(x: Tensor, weight: Tensor, walk: Walk) -> str:
     if walk.trains_only_bias:
         return "a head that trains its bias but not its weight"
-    if walk.padding or not suits(x, weight) or not fp8_head.takes(walk.cap):
+    if walk.padding:
+        return "a head whose last outputs are sliced off"
+    if not suits(x, weight) or not fp8_head.takes(walk.cap):
         return "a head that lacks bf16, sizes that 64 divides, or a soft cap of at most 15 that is no tanh or sigmoid"
     return ""
 
