@@ -96,14 +96,13 @@ def factorize(up: Up, targets: Tensor, walk: Walk) -> Factors:
     columns = columns_of(targets)
     e = walk.cap.of(z).exp()
     totals = e.sum(1) - walk.excess
-    lifts = torch.exp2(torch.arange(len(x), device=x.device) % 64 / 64)
+    lifts, exponents = torch.frexp(1 / totals)  # so that the right factor is a power of 2, which no type rounds
     left = e.scatter_add_(1, columns, -totals[:, None]) * walk.cap.slope(z) * lifts[:, None]
-    right = (targets != IGNORED) / (totals * lifts)
+    right = torch.ldexp((targets != IGNORED).float(), exponents)
     folded = x.new_zeros(len(x), walk.inputs(x))
     folded[:, : x.size(1)] = x * right[:, None]
     if walk.trains_bias:
         folded[:, x.size(1)] = right
-        folded[:, x.size(1) + 1] = right - right.type_as(x)
     return Factors(z.gather(1, columns)[:, 0], totals, left.type_as(x), right, folded)
 
 

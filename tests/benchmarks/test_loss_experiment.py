@@ -1,5 +1,6 @@
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,9 @@ def test_the_committed_config_has_dense_bitsparse_the_default_and_fp8_on_four_se
     monkeypatch.chdir(ROOT)
     flags, default = ["--config", "configs/experiments/loss.toml"], train_gpt.Settings()
     planned = loss.plan(read_settings(loss.Settings, flags))
+    again, with_dense_cache = (planned.pop(5).settings for _ in range(2))
+    assert again == replace(planned[2].settings, out_dir=again.out_dir)
+    assert with_dense_cache == replace(again, ffn_cache="dense", out_dir=with_dense_cache.out_dir)
     arms = ("dense", False), ("bitsparse", False), *[(default.ffn_cache, default.lean)] * 3
     assert [(each.settings.ffn_cache, each.settings.lean, each.settings.seed) for each in planned] == [
         (*arm, seed) for seed in range(4) for arm in arms

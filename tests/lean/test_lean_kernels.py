@@ -175,8 +175,7 @@ def test_head(draw, tokens, vocabulary, cap):
 
 def multiplied(factors):
     left = factors.left.float()
-    inputs = factors.folded.float()
-    return factors.target_logits, factors.totals, left * factors.right[:, None], left.T @ inputs
+    return factors.target_logits, factors.totals, left * factors.right[:, None], left.T @ factors.folded.float()
 
 
 ATTENTION_SIZES = [(1, 4, 32), (1, 4, 128), (200, 2, 64), (130, 1, 128), (1024, 4, 128)]
