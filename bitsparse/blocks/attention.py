@@ -95,11 +95,13 @@ class _QKV(torch.autograd.Function):
         x, weight, *saved = ctx.saved_tensors
         rotated = Rotated(*saved[: len(Rotated._fields)])
         scales = rotated.scales
-        d_normed, d_stream = grads[3:5]
+        d_q, d_k, d_v, d_normed, d_stream, *d_stubs, _ = grads
+        if all(grad is None for grad in (d_q, d_k, d_v, d_normed, *d_stubs)):
+            return None, None, None, None, d_stream, *[None] * len(ctx.layers.flat)
         kernels = kernels_for(x)
         call: _Call = ctx.call
         with plain_context(x):
-            u, d_bias, products = _layer_gradient(rotated, call, grads[:3], grads[5:8])
+            u, d_bias, products = _layer_gradient(rotated, call, (d_q, d_k, d_v), tuple(d_stubs))
             d_layers = gradients.of_layers(ctx.layers, u, x, d_bias, ctx.add_to_grad)
             if call.eps is None:
                 assert d_stream is None

@@ -117,6 +117,6 @@ def _why_not(call: Call) -> str:
         return "another type than bf16"
     if q.ndim != 4 or k.shape != v.shape or k.shape[:1] + k.shape[2:] != q.shape[:1] + q.shape[2:]:
         return "q, k and v that differ in more than their number of heads"
-    if q.size(3) not in causal.HEAD_WIDTHS or len(q) > causal.MAX_ROWS or q.size(1) % k.size(1):
+    if q.size(3) not in causal.HEAD_WIDTHS or len(q) > causal.MAX_ROWS or not q.numel() or q.size(1) % k.size(1):
         return f"the shape {list(q.shape)}"
     return ""

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from small_gpt import GPT, batch, compiled, counts, variant
+from torch.utils.checkpoint import checkpoint
 
 import bitsparse
 from bitsparse.blocks import causal
@@ -79,6 +80,43 @@ def test_its_backward_takes_on_only_what_comes_straight_from_the_rotary(name, mo
     model = compiled(kind(torch.bfloat16), deterministic=True)
     assert bitsparse.verify(model, *batch())
     assert seen == ({expected} if expected else set())
+
+
+def with_frozen_layers(model):
+    for layer in model.q, model.k, model.v:
+        layer.requires_grad_(False)
+    return torch.autograd.grad(model(*batch()), model.table.weight)[0]
+
+
+def for_a_second_time(model):
+    loss = model(*batch())
+    torch.autograd.grad(loss, model.v.weight, retain_graph=True)
+    return torch.autograd.grad(loss, model.table.weight)[0]
+
+
+def under_a_checkpoint(model):
+    checkpoint(model, *batch(), use_reentrant=False).backward()
+    return model.table.weight.grad
+
+
+@pytest.mark.parametrize("gradient_of", [with_frozen_layers, for_a_second_time, under_a_checkpoint])
+@pytest.mark.parametrize("name", ["nothing", "a change of v"])
+def test_what_it_takes_on_reaches_the_layer_in_any_backward(name, gradient_of):
+    kind = variant(attend=lambda self, q, k, v: GPT.attend(self, *BETWEEN[name][0](q, k, v)))
+    usual = compiled(kind(torch.bfloat16), deterministic=True)
+    usual(*batch()).backward()
+    assert torch.equal(gradient_of(compiled(kind(torch.bfloat16), deterministic=True)), usual.table.weight.grad)
+
+
+def test_a_loss_that_goes_around_attention_leaves_its_layers_no_gradient():
+    def forward(self, tokens, targets):
+        x = self.norm(self.embed(tokens), self.first_gains)
+        return self.attention(self.norm(x, self.attention_gains)).float().sum(), x.float().square().sum()
+
+    model = compiled(variant(forward=forward)(torch.bfloat16), deterministic=True)
+    model(*batch())[1].backward()
+    assert counts(model)["attention"] == counts(model)["qkv"] == 1
+    assert model.first_gains.grad.any() and model.q.weight.grad is None
 
 
 @pytest.mark.parametrize("keeps_pace", [False, True])

@@ -71,6 +71,14 @@ def test_what_only_looks_like_them_runs_in_chunks(name):
     assert bitsparse.report(model)["head"].missed
 
 
+def test_fp8_says_that_it_leaves_out_a_padded_head(capsys):
+    model = compiled(variant(cap=IN_THE_KERNEL["a padded vocabulary"]["cap"])(torch.bfloat16), fp8=True)
+    tokens, targets = batch()
+    model(tokens, targets % 8).backward()
+    bitsparse.report(model)
+    assert "fp8 does not apply to a head whose last outputs are sliced off" in capsys.readouterr().out
+
+
 def test_a_target_in_the_padding_is_an_error_as_in_the_plain_model():
     kind = variant(cap=IN_THE_KERNEL["a padded vocabulary"]["cap"])
     tokens, _ = batch()

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import triton
+from torch._subclasses import FakeTensorMode
 
 from bitsparse.kernels import choice
 
@@ -35,6 +36,18 @@ def test_another_triton_gets_one_warning_with_the_cure(path):
         assert path("3.10.0") == "portable-tiles"
     assert path("3.10.0") == "portable-tiles"
     assert path("3.10.0", "hopper") == "hopper-fused"
+
+
+def test_our_attention_keeps_pace_only_on_hopper_and_in_short_rows(path):
+    def keeps_pace(positions, width):
+        with FakeTensorMode():
+            return choice.attention_keeps_pace(torch.empty(2, 6, positions, width, device="cuda:0"))
+
+    path("3.6.0")
+    assert keeps_pace(4096, 128) and keeps_pace(1, 64)
+    assert not keeps_pace(4097, 128) and not keeps_pace(1024, 32)
+    path("3.6.0", "portable")
+    assert not keeps_pace(1024, 128)
 
 
 def test_a_choice_that_cannot_be_met_is_refused(path):
