@@ -10,6 +10,7 @@ from small_gpt import EVERY_PIECE, GPT, assert_plain_gradients, compiled, counts
 from torch import nn
 
 import bitsparse
+from bitsparse.kernels.choice import is_hopper
 
 WIDTH, HEAD, VOCABULARY, SEQ_LEN = 256, 64, 320, 128
 QUERIES, KEYS = 4, 2
@@ -78,7 +79,8 @@ def test_under_autocast_the_kernels_run_on_either_stream(stream_type, pieces, de
     model = compiled(Autocast(stream_type).to(device))
     tokens, targets = torch.randint(300, (2, 2, SEQ_LEN), generator=torch.Generator().manual_seed(0)).to(device)
     model(tokens, targets).backward()
-    assert counts(model) == Counter(pieces | {"embedding": 1, "gated embedding": 2})
+    attention = 2 if is_hopper(tokens.device) else 0
+    assert counts(model) == Counter(pieces | {"embedding": 1, "gated embedding": 2, "attention": attention})
     assert bitsparse.verify(model, tokens, targets)
 
 
