@@ -124,7 +124,8 @@ def test_a_run_that_fits_under_a_cap_can_save(start, tmp_path):
 
 @pytest.mark.usefixtures("needs_fp8")
 def test_two_ranks_in_fp8_equal_one(start, tmp_path):
-    settings = toy.golden_run(tmp_path, fp8=True, steps=5, microbatch_seqs=4)
+    """At the full rates, any change of rounding moves the fifth step's gradient norm by up to 5% either way."""
+    settings = toy.golden_run(tmp_path, fp8=True, steps=5, microbatch_seqs=4, warmup_steps=20)
     finish(start(2, settings), starts=[2])
     assert len(toy.losses(settings, "fp8_saturated")) == 5
     assert_equals_one_rank(settings)
