@@ -1,5 +1,6 @@
 """Gives causal attention a backward that repeats exactly, and lets it do the work of the stand-in before it."""
 
+import itertools
 import operator
 from typing import Any, Literal
 
@@ -42,19 +43,23 @@ def replace(rewriter: Rewriter, is_required: bool) -> None:
         node.target = causal.attend
         node.args = (rewriter.options, *(given[name] for name in _TENSORS), scale)
         node.kwargs = {}
-        _hand_over(rewriter.graph, node)
+        _hand_over(rewriter, node)
         rewriter.pieces.counts[ATTENTION] += 1
 
 
-def _hand_over(graph: fx.Graph, node: fx.Node) -> None:
+def _hand_over(rewriter: Rewriter, node: fx.Node) -> None:
     """If q and k come straight from one stand-in, attention takes them from its `Handover` instead."""
+    graph = rewriter.graph
     options, *tensors, scale = node.args
     q_path, k_path, v_path = (_path_from_qkv(tensor, at) for at, tensor in enumerate(tensors))
-    if not q_path or not k_path or q_path[0] is not k_path[0]:
+    are_distinct = len(set(tensors)) == len(tensors)
+    if not are_distinct or not q_path or not k_path or q_path[0] is not k_path[0]:
         return
     call = q_path[0]
     takes_v = v_path[:1] == [call]
     paths = [q_path, k_path, v_path] if takes_v else [q_path, k_path]
+    if not rewriter.form.operations.other_grad_mode.isdisjoint(itertools.chain(*paths)):
+        return
     call.update_kwarg("handed_over", len(paths))
     with graph.inserting_after(call):
         handover = graph.call_function(operator.getitem, (call, _HANDOVER))
@@ -98,6 +103,8 @@ def _follow(steps: list[fx.Node], tensor: Tensor) -> Tensor | None:
             if after.dtype not in (torch.bfloat16, torch.float32) or not keeps_layout:
                 return None
             continue
+        if any(isinstance(argument, torch.dtype) for argument in (*step.args, *step.kwargs.values())):
+            return None  # a view of the bits, which no gradient passes
         function: Any = getattr(Tensor, step.target) if isinstance(step.target, str) else step.target
         tensor = function(tensor, *step.args[1:], **step.kwargs)
     return tensor

@@ -50,6 +50,12 @@ def test_any_other_runs_as_written_with_a_warning(name, capsys):
     assert warning.startswith("warning: this attention may not repeat exactly") and f"not take {name}" in warning
 
 
+def k_without_gradients(q, k, v):
+    with torch.no_grad():
+        k = k.transpose(0, 0)
+    return q, k, v
+
+
 # What stands between the rotary and attention, and how many of q, k and v attention's backward then takes on.
 BETWEEN = {
     "nothing": (lambda q, k, v: (q, k, v), 3),
@@ -61,6 +67,8 @@ BETWEEN = {
     "a copy": (lambda q, k, v: (q.contiguous(), k, v), 0),
     "another use of k": (lambda q, k, v: (q, k, v + k), 0),
     "k for v": (lambda q, k, v: (q, v, k), 0),
+    "a view of the bits": (lambda q, k, v: (q, k.view(torch.int16).view(k.dtype), v), 0),
+    "views without gradients": (k_without_gradients, 0),
     "heads mixed with positions": (lambda q, k, v: (q, k.transpose(1, 2).view(k.shape), v), 0),
 }
 
@@ -80,6 +88,13 @@ def test_its_backward_takes_on_only_what_comes_straight_from_the_rotary(name, mo
     model = compiled(kind(torch.bfloat16), deterministic=True)
     assert bitsparse.verify(model, *batch())
     assert seen == ({expected} if expected else set())
+
+
+def test_k_may_be_the_values_too():
+    model = compiled(
+        variant(attend=lambda self, q, k, v: GPT.attend(self, q, k, k) + v)(torch.bfloat16), deterministic=True
+    )
+    assert bitsparse.verify(model, *batch())
 
 
 def with_frozen_layers(model):
