@@ -239,7 +239,8 @@ def qkv(
     """
     if tables is None:
         turning = Turning(tensors["angular_freq"], direction=direction)
-        heads = heads._replace(norm_is_first=False)  # Angles keep lengths, and this order has the quicker backward.
+        if x.is_cuda:  # Angles keep lengths, so either order is right, and this one has the quicker kernels.
+            heads = heads._replace(norm_is_first=False)
     else:
         cos = _read(tensors["cos"], tables[0], heads)
         sin = _read(tensors["sin"], tables[1], heads)

@@ -184,7 +184,8 @@ def loss(
         training=training,
         is_summed=is_summed,
         # Of 16-bit types, only bf16 has the range for a gradient that is not yet divided by the softmax's total.
-        from_logits=not training or walk.trains_only_bias or x.dtype != torch.bfloat16,
+        # A CPU gains nothing from the factors, and from the logits it rounds as the plain model does.
+        from_logits=not training or walk.trains_only_bias or x.dtype != torch.bfloat16 or not x.is_cuda,
         fp8=fp8,
         add_to_grad=options.add_to_grad,
     )
