@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from matplotlib.figure import Figure
@@ -31,6 +31,7 @@ _LIBRARY_BYTES = GIB // 2  # of a whole card, left for the kernels and plans tha
 @dataclass(frozen=True)
 class Settings(gpt.Settings):
     arms: tuple[gpt.Arm, ...] = setting(("dense", "bitsparse", "checkpoint"), "arms to measure")
+    only: tuple[gpt.Arm, ...] = setting((), "measure just these arms, and keep the record's rows of the others")
     caps_gib: tuple[float, ...] = setting((24,), "memory caps; one above the card's size means the whole card")
     probe_rows: tuple[int, int] = setting((16, 32), "two microbatches that fit, whose peaks predict the largest")
     sizes_per_doubling: int = setting(16, "microbatches that count from one power of two up to the next", least=1)
@@ -43,6 +44,15 @@ class Settings(gpt.Settings):
         gpt.require_numbers("caps_gib", self.caps_gib, least=0.001)
         if not 2 <= self.probe_rows[0] < self.probe_rows[1]:
             raise Refusal(f"probe_rows is {list(self.probe_rows)}; give two rising numbers from 2 up")
+        if unknown := set(self.only) - set(self.arms):
+            raise Refusal(f"only names {min(unknown)}, which is not among the arms; add it to --arms")
+
+    @property
+    def measured_arms(self) -> tuple[gpt.Arm, ...]:
+        return self.only or self.arms
+
+    def leaves_out(self, arm: gpt.Arm) -> bool:
+        return bool(self.only) and arm not in self.only
 
     def size_up_to(self, rows: int) -> int:
         stride = max(1, 2 ** max(0, rows.bit_length() - 1) // self.sizes_per_doubling)
@@ -195,6 +205,8 @@ def measure_config(
     arms: tuple[gpt.Arm, ...] = ("lean_dense", "lean_bitsparse") if run.lean else ("dense", "bitsparse")
     initial = gpt.load_weights(settings, "", torch.device("cpu"))
     for arm in arms:
+        if settings.leaves_out(arm):
+            continue
         model = gpt.build(settings, arm, weights, device)
         warm_up(settings, model, stream)
         model.load_state_dict(initial)
@@ -209,6 +221,7 @@ def draw(results: plot.Results) -> Figure:
     title = f"The largest microbatch that trains, in rows of {results['settings']['seq_len']:,} tokens"
     figure, panels = plot.panels(results, title, max(1, len(caps)), 2)
     for column, (gib, rows) in enumerate(caps.items()):
+        rows = sorted(rows, key=lambda row: get_args(gpt.Arm).index(row["arm"]))
         cap = f"under {min(row.get('cap_mib', gib * 1024) for row in rows) / 1024:.3g} GiB"
         speeds = [row | {"speed": row["tokens_per_s"] / 1000} if "tokens_per_s" in row else row for row in rows]
         plot.bars(panels[column], rows, "rows", f"Rows {cap}", 0, "dense")
@@ -223,14 +236,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     allocator = memory.configure_allocator()
     with exit_on_refusal(), compiling.configured():
         settings, device = read_settings(Settings, argv), own_device()
-        jobs = gpt.compile_jobs(settings, settings.arms, [(rows, settings.seq_len) for rows in settings.probe_rows])
+        shapes = [(rows, settings.seq_len) for rows in settings.probe_rows]
+        jobs = gpt.compile_jobs(settings, settings.measured_arms, shapes)
         if settings.compile_only:
             compiling.ahead(jobs, settings)
             return
         run = read_settings(train_gpt.Settings, ["--config", settings.check_config]) if settings.check_config else None
         with Record("microbatch", settings, draw, argv) as record:
+            record.keep(lambda row: settings.leaves_out(row["arm"]))
             stream = gpt.text(settings, min(settings.batch_rows, _TEXT_ROWS) * settings.seq_len, device)
-            weights, models = gpt.build_trained(settings, settings.arms, jobs, device)
+            weights, models = gpt.build_trained(settings, settings.measured_arms, jobs, device)
             record.results |= gpt.nonzero(settings, weights, stream)
             record.results["allocator"] = allocator
             record.note("tokens_per_s covers forward and backward. The arms cannot share a cap, so take no turns.")

@@ -107,6 +107,14 @@ def test_microbatch_trains_within_its_cap_and_checks_a_config(toy, tmp_path):
         ("lean_bitsparse", 4, True),
     ]
 
+    flags |= {"arms": ["lean_dense", "lean_checkpoint"], "only": ["lean_checkpoint"]}
+    again = measure(microbatch, tmp_path / "microbatch", **toy, **flags, check_config=str(config))
+    kept = [row for row in again["rows"] if row.pop("measured_by", None)]
+    assert kept == results["rows"]
+    assert {row["arm"] for row in again["rows"] if row not in kept} == {"lean_checkpoint"}
+    with pytest.raises(SystemExit, match="only names dense, which is not among the arms"):
+        measure(microbatch, tmp_path / "microbatch", **toy, **flags | {"only": ["dense"]})
+
 
 def test_the_search_goes_down_from_its_prediction_one_size_at_a_time():
     settings = microbatch.Settings()
