@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ class Settings(weights.Settings):
     val_tokens: int = setting(1048576, "tokens in the validation after such a run", least=1)
     warmup_steps: int = setting(40, "first steps of such a run, over which the rates rise in a line", least=0)
     rate_factor: float = setting(0.35, "for the project's rates in such a run, which suit a larger batch", least=0)
+    plain_steps: int = setting(0, "first steps of such a run that every arm takes in plain PyTorch", least=0)
     error_batches: int = setting(8, "batches for their gradients' errors, since a scalar's is noisy in one", least=1)
 
     def share_of_rates(self, step: int) -> float:
@@ -110,12 +112,16 @@ class Case:
         return [(name, (error / size).sqrt().item()) for name, (error, size) in squares.items() if size]
 
     def _exact_gradients(self, exact: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        inputs, targets = batch
-        for part in zip(inputs.split(_PLAIN_ROWS), targets.split(_PLAIN_ROWS), strict=True):
-            share = len(part[0]) / len(inputs) if self.loss_is_mean else 1
+        for part, share in self._parts(batch):
             with verifying.InFP32():
                 (share * exact(*part)).backward()
         return verifying.take_gradients(exact)
+
+    def _parts(self, batch: Batch) -> Iterator[tuple[Batch, float]]:
+        """Small enough for plain PyTorch, each with the factor that its loss has in the batch's."""
+        inputs, targets = batch
+        for part in zip(inputs.split(_PLAIN_ROWS), targets.split(_PLAIN_ROWS), strict=True):
+            yield part, len(part[0]) / len(inputs) if self.loss_is_mean else 1
 
 
 class Speedrun(Case):
@@ -175,11 +181,20 @@ class Project(Case):
         steps = self._settings.train_steps
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._settings.share_of_rates)
         plan = batches.plan_batches(self._settings.train_files, self._tokens, steps, repeat=True)
-        for rows in batches.load_batches(plan, self._tokens, self._seq_len, self._device):
-            self.forward_backward(compiled, self._mapped(rows))
+        for step, rows in enumerate(batches.load_batches(plan, self._tokens, self._seq_len, self._device)):
+            if step < self._settings.plain_steps:
+                self._plain_forward_backward(self._mapped(rows))
+            else:
+                self.forward_backward(compiled, self._mapped(rows))
             optimizer.step()
             schedule.step()
             self.model.zero_grad()
+
+    def _plain_forward_backward(self, batch: Batch) -> None:
+        for part, share in self._parts(batch):
+            with self.context():
+                loss = self.model(*part)
+            (share * loss).backward()
 
     @torch.no_grad()
     def _validation_loss(self) -> float:

@@ -78,6 +78,20 @@ def test_nanochats_model_has_no_window_and_its_errors_add_up_over_uneven_parts(f
     assert "up.weight" in errors and max(errors.values()) < 1e-5
 
 
+def test_plain_steps_replace_the_first_compiled_ones_and_train_alike(flags, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(compile_cases, "_PLAIN_ROWS", 2)
+    losses = []
+    for plain_steps in 0, 15:
+        settings = compile_cases.Settings(**flags, loss_seeds=1, plain_steps=plain_steps)
+        with mock.patch.dict(sys.modules):
+            case = compile_cases.build(settings, "nanochat", CPU)
+        compiled = mock.Mock(wraps=case.model)
+        losses.append(case.train(compiled)["val_loss"])
+        assert compiled.call_count == 20 - plain_steps
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+
+
 def test_the_rates_rise_hold_and_fall():
     settings = compile_cases.Settings(train_steps=8, warmup_steps=2, rate_factor=0.5)
     assert [8 * settings.share_of_rates(step) for step in range(8)] == [2, 4, 4, 4, 4, 3, 2, 1]
