@@ -228,6 +228,9 @@ def started(settings: Settings) -> Iterator[tuple[Sequence[Future], Callable[[Na
 
         def measure(name: Name, source: str) -> list[plot.Row]:
             futures[name].result()
-            return pools[name].submit(compiling.work, partial(_measure, name, source), 1).result()
+            try:
+                return pools[name].submit(compiling.work, partial(_measure, name, source), 1).result()
+            finally:
+                pools[name].shutdown(wait=False)  # An idle process keeps GPU memory that later cases need.
 
         yield list(futures.values()), measure

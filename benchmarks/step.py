@@ -204,9 +204,9 @@ def measure_all(settings: Settings, record: Record) -> None:
         jobs |= {arm: partial(memory_at_few_rows, settings, arm) for arm in whole}
         if "large_model" in settings.cases:
             jobs["large_model"] = partial(gpt.short_run, cases.sized(settings, "large_model"), large)
-        futures = stack.enter_context(
-            compiling.started(jobs | gpt.kernel_jobs(settings, settings.arms), settings.workers)
-        )
+        jobs |= gpt.kernel_jobs(settings, settings.arms)
+        workers = stack.enter_context(ExitStack())
+        futures = workers.enter_context(compiling.started(jobs, settings.workers))
         source = stack.enter_context(gpt.trained(settings))
         if "large_model" in jobs and not futures:
             jobs["large_model"]()
@@ -216,8 +216,10 @@ def measure_all(settings: Settings, record: Record) -> None:
         weights = gpt.load_weights(settings, source, device)
 
         def wait_for_others() -> dict[str, Any]:
+            with workers:  # They end here, which frees their share of the GPU's memory.
+                done = compiling.results(futures)
             wait(preparing)
-            return compiling.results(futures)
+            return done
 
         measure_passes(settings, weights, stream, record, wait_for_others)
         times = record.attempt(partial(optimizer_times, settings, weights, stream))
