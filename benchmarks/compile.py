@@ -33,12 +33,17 @@ class Settings(compile_cases.Settings):
     cases: tuple[compile_cases.Name, ...] = setting(("speedrun",), "models to measure; the record keeps the others")
     turn_passes: int = setting(4, "timed passes in a turn", least=1)
     repeats: int = setting(8, "timed rounds", least=1)
+    losses_only: bool = setting(False, "only train nanochat and autoresearch, and report their losses")
     out_dir: str = setting("records/compile", "folder of the record")
 
     def __post_init__(self) -> None:
         for name, listed in (("arms", self.arms), ("cases", self.cases)):
             if not listed or len(set(listed)) < len(listed):
                 raise Refusal(f"{name} is {list(listed)}; it must list something, and nothing twice")
+        if self.losses_only and ("speedrun" in self.cases or not self.loss_seeds):
+            raise Refusal(
+                "losses_only needs runs to train; leave speedrun out of --cases, and keep --loss_seeds above 0"
+            )
 
 
 def compiled(settings: Settings, arm: Arm, model: nn.Module) -> Any:
@@ -71,6 +76,11 @@ def run_arm(settings: Settings, name: compile_cases.Name, arm: Arm, link: Link) 
     with link.tuning_on_a_quiet_card(device):
         passes(SETTLING_PASSES)
     link.wait_for_quiet_card()
+    if settings.losses_only:
+        losses = case.train(model)
+        processes.free_cache()
+        link.reply(losses)
+        return
     is_spared = arm == "lean_dense" and settings.weights_of(name).exists()  # It has the mathematics of bitsparse.
     answer = {} if is_spared else case.train(model)
     weights.load(case.model, settings.weights_of(name))
@@ -97,7 +107,17 @@ def worst_ratio(errors: Errors, baseline: Errors) -> float:
     return max(max(error, least) / max(theirs[name], least) for name, error in errors)
 
 
+def draw_losses(results: plot.Results) -> Figure:
+    cases = plot.grouped(results["rows"], "case")
+    figure, panels = plot.panels(results, "The last validation loss, by compiler", len(cases))
+    for (name, rows), panel in zip(cases.items(), panels, strict=True):
+        plot.bars(panel, rows, "val_loss", f"{name}: the mean of the seeds", 4)
+    return figure
+
+
 def draw(results: plot.Results) -> Figure:
+    if not any("peak_mib" in row for row in results["rows"]):
+        return draw_losses(results)
     cases = plot.grouped(results["rows"], "case")
     figure, panels = plot.panels(results, "One forward and backward pass, by compiler", 2, len(cases))
     for (name, rows), time, peak in zip(cases.items(), panels[::2], panels[1::2], strict=True):
@@ -115,8 +135,10 @@ def measure_case(settings: Settings, name: compile_cases.Name, source_sha256: st
             weights.provide(settings)
         arms.ask_each()
         arms.ask_each("settle")
-        arms.compare("peak_mib", "torch", "peak_ratio")
         arms.compare("val_loss", "torch", "loss_gap", operator.sub)
+        if settings.losses_only:
+            return
+        arms.compare("peak_mib", "torch", "peak_ratio")
         arms.time_in_turns(settings.repeats, "torch")
         arms.ask_each("describe")
         arms.compare("gradient_errors", "torch", "worst_gradient_error_ratio", worst_ratio)

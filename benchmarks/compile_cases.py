@@ -4,7 +4,7 @@ import copy
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -164,17 +164,22 @@ class Project(Case):
 
     def train(self, compiled: nn.Module) -> plot.Row:
         losses = []
+        starts = []
         for seed in range(self._settings.loss_seeds):
-            self._run(compiled, seed)
+            starts.append(self._run(compiled, seed))
             losses.append(self._validation_loss())
             print(f"seed {seed}: val_loss {losses[-1]:.4f}", flush=True)
             if not self._weights.exists():
                 self._weights.parent.mkdir(parents=True, exist_ok=True)
                 with checkpoints.replacing(self._weights) as file:
                     torch.save(self.model.state_dict(), file)
-        return {"val_loss": statistics.mean(losses), "val_loss_by_seed": losses} if losses else {}
+        if not losses:
+            return {}
+        return {"val_loss": statistics.mean(losses), "val_loss_by_seed": losses, "start_sha256_by_seed": starts}
 
-    def _run(self, compiled: nn.Module, seed: int) -> None:
+    def _run(self, compiled: nn.Module, seed: int) -> str:
+        """Returns a digest of the weights from which the compiled steps start."""
+        start = ""
         torch.manual_seed(seed)
         self.model.init_weights()
         optimizer = self.model.setup_optimizer()
@@ -182,6 +187,8 @@ class Project(Case):
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._settings.share_of_rates)
         plan = batches.plan_batches(self._settings.train_files, self._tokens, steps, repeat=True)
         for step, rows in enumerate(batches.load_batches(plan, self._tokens, self._seq_len, self._device)):
+            if step == self._settings.plain_steps:
+                start = gpt.digest(self.model.state_dict())
             if step < self._settings.plain_steps:
                 self._plain_forward_backward(self._mapped(rows))
             else:
@@ -189,12 +196,14 @@ class Project(Case):
             optimizer.step()
             schedule.step()
             self.model.zero_grad()
+        return start
 
     def _plain_forward_backward(self, batch: Batch) -> None:
         for part, share in self._parts(batch):
-            with self.context():
-                loss = self.model(*part)
-            (share * loss).backward()
+            with _repeating_exactly():  # so that all arms come out of their plain steps with the same weights
+                with self.context():
+                    loss = self.model(*part)
+                (share * loss).backward()
 
     @torch.no_grad()
     def _validation_loss(self) -> float:
@@ -203,6 +212,16 @@ class Project(Case):
         with self.context():
             totals = [self.model(*self._mapped(part)) * part.size(1) for part in rows.split(_PLAIN_ROWS, 1)]
         return torch.stack(totals).sum().item() / rows.size(1)
+
+
+@contextmanager
+def _repeating_exactly() -> Iterator[None]:
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on)
 
 
 def ids_by_frequency(train_files: str, vocab_size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The trainer's model as experiments use it: its arms, trained weights that they share, and text to run them on."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -143,6 +144,13 @@ def trained(settings: Settings) -> Iterator[str]:
 def load_weights(settings: Settings, source: str, device: torch.device) -> Weights:
     """With no source, the initial weights."""
     return train_gpt.build_model(replace(settings.trainer("lean_bitsparse"), init_from=source), device).state_dict()
+
+
+def digest(weights: Mapping[str, Tensor]) -> str:
+    sha256 = hashlib.sha256()
+    for _, tensor in sorted(weights.items()):
+        sha256.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return sha256.hexdigest()
 
 
 def build(settings: Settings, arm: Arm, weights: Weights, device: torch.device, replay: bool = False) -> GPT:

@@ -1,6 +1,5 @@
 """Train each arm with the same seeds, and give each difference in validation loss with its interval."""
 
-import hashlib
 import itertools
 import statistics
 import subprocess
@@ -99,13 +98,6 @@ def row_of(trial: Trial) -> plot.Row:
     return {"kind": "run", "arm": trial.arm, "seed": trial.settings.seed}
 
 
-def digest_of_weights(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for _, tensor in sorted(checkpoints.read_weights(folder)[0].items()):
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def result_of(trial: Trial, timed: bool) -> Result:
     metrics = trial.rows()
     steps, curve = ([row for row in metrics if kind in row] for kind in ("train_loss", "val_loss"))
@@ -117,7 +109,7 @@ def result_of(trial: Trial, timed: bool) -> Result:
         return row | {"error": "Diverged"}, files
     row |= {"steps": curve[-1]["step"], "val_loss": curve[-1]["val_loss"], "nonzero": curve[-1]["nonzero"]}
     row["peak_mib"] = max(step["peak_mib"] for step in steps)
-    row["weights_sha256"] = digest_of_weights(trial.folder)
+    row["weights_sha256"] = gpt.digest(checkpoints.read_weights(trial.folder)[0])
     if timed:
         row |= {"ms": statistics.median(step["step_ms"] for step in steps), "train_time_s": curve[-1]["train_time_s"]}
     if misses := [step["arena_miss_share"] for step in steps if "arena_miss_share" in step]:

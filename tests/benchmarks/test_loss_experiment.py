@@ -7,11 +7,12 @@ import pytest
 from toy_experiments import ROOT, SIZES, measure, shards
 
 import train_gpt
-from benchmarks import loss, plot
+from benchmarks import gpt, loss, plot
 from speedrun import compare
 from speedrun.config import read_settings
 from speedrun.errors import Refusal
 from speedrun.logs import logfile
+from speedrun.state import checkpoints
 
 
 def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):
@@ -33,7 +34,8 @@ def test_a_record_is_made_arm_by_arm_and_stores_its_source_once(tmp_path):
     assert gap["mean"] == pytest.approx(statistics.mean(gaps)) and 0 < abs(gap["mean"]) < 0.01
     assert gap["high"] - gap["mean"] == pytest.approx(12.7062 * abs(gaps[0] - gaps[1]) / 2, rel=1e-4)
     assert len({row["weights_sha256"] for row in runs}) == 4
-    assert runs[-1]["weights_sha256"] == loss.digest_of_weights(tmp_path / f"another/dense_seed{runs[-1]['seed']}")
+    last_weights = checkpoints.read_weights(tmp_path / f"another/dense_seed{runs[-1]['seed']}")[0]
+    assert runs[-1]["weights_sha256"] == gpt.digest(last_weights)
     for row in runs:
         assert (
             ("ms" in row) == (row.get("measured_by", {}).get("command") == first["command"]) == (row["arm"] != "dense")

@@ -92,6 +92,16 @@ def test_plain_steps_replace_the_first_compiled_ones_and_train_alike(flags, monk
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
 
 
+def test_losses_only_trains_all_arms_from_the_same_plain_steps_and_times_nothing(flags, tmp_path):
+    choice = {"cases": ["autoresearch"], "arms": ["torch", "bitsparse"], "plain_steps": 3, "losses_only": True}
+    results = measure(compile_experiment, tmp_path / "out", **flags, **choice)
+    theirs, ours = (by_arm(results)[arm] for arm in ("torch", "bitsparse"))
+    assert ours["start_sha256_by_seed"] == theirs["start_sha256_by_seed"]
+    assert len(set(ours["start_sha256_by_seed"])) == 2
+    assert ours["loss_gap"] == pytest.approx(ours["val_loss"] - theirs["val_loss"])
+    assert results["complete"] and not ours.keys() & {"ms", "peak_mib", "gradient_errors"}
+
+
 def test_the_rates_rise_hold_and_fall():
     settings = compile_cases.Settings(train_steps=8, warmup_steps=2, rate_factor=0.5)
     assert [8 * settings.share_of_rates(step) for step in range(8)] == [2, 4, 4, 4, 4, 3, 2, 1]
@@ -111,7 +121,11 @@ def test_tokens_are_numbered_by_frequency_and_the_rarest_share_an_id(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "cure"),
-    [({"nanochat_clone": "absent"}, "pass --nanochat_clone"), ({"loss_seeds": 0}, "--loss_seeds 1")],
+    [
+        ({"nanochat_clone": "absent"}, "pass --nanochat_clone"),
+        ({"loss_seeds": 0}, "--loss_seeds 1"),
+        ({"loss_seeds": 0, "losses_only": True}, "losses_only needs runs to train"),
+    ],
 )
 def test_a_case_that_lacks_its_clone_or_its_weights_is_refused(flags, tmp_path, changes, cure):
     with pytest.raises(SystemExit, match=cure):
