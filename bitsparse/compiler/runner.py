@@ -68,6 +68,8 @@ def _warn(message: str) -> None:
 
 
 class Runner:
+    """Nothing that it holds may refer back to it. In a cycle, its GPU memory would outlive the model."""
+
     def __init__(self, model: nn.Module, choices: Choices) -> None:
         self.model = model  # as plain PyTorch
         self.choices = choices
@@ -117,10 +119,10 @@ class Runner:
             return trace.program(self.options, *inputs)
 
         if function not in self._tracings:
-            self._tracings[function] = Tracing(self.choices.plan, self.model, function, self._say)
+            self._tracings[function] = Tracing(self.choices.plan, self.model, function)
         tracing = self._tracings[function]
         was_replayed = not self.replay.why_not
-        result = tracing(run, args, kwargs)
+        result = tracing(run, self._say, args, kwargs)
         if wants_replay and was_replayed and self.replay.is_obstructed:
             self._say(f"passes are no longer replayed: {tracing.why_not_whole or self.replay.why_not}")
         if function is type(self.model).__call__:

@@ -37,6 +37,7 @@ class Trace(NamedTuple):
 
 
 RunTrace = Callable[[Trace, tuple[Any, ...]], Any]
+Say = Callable[[str], None]
 
 
 @dataclass
@@ -53,6 +54,7 @@ class _Call(NamedTuple):
     tracing: "Tracing"
     objects: list[object]  # that the traced code is handed
     run: RunTrace
+    say: Say
 
 
 _call: ContextVar[_Call] = ContextVar("call")
@@ -111,7 +113,7 @@ class _Traces:
             obstacle = replay.obstacle(module)
         else:
             obstacle = "the model is not traced as one graph"
-            call.tracing.note_part(code, inputs)
+            call.tracing.note_part(code, inputs, call.say)
         trace = Trace(programs.build(self._plan, module), obstacle)
         return lambda *inputs: _call.get().run(trace, inputs)
 
@@ -124,12 +126,11 @@ def _traces_of(plan: Plan, kind: type[nn.Module], function: Function) -> _Traces
 class Tracing:
     """One model's use of the traces of one function."""
 
-    def __init__(self, plan: Plan, model: nn.Module, function: Function, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, model: nn.Module, function: Function) -> None:
         kind: type = type(model)
         self._traces = _traces_of(plan, kind, function)
         self._model = model
         self._function = function
-        self._say = say
         self._passes = 0
         self._traced_in: defaultdict[Hashable, set[int]] = defaultdict(set)  # the passes in which each thing was traced
         self._shapes: dict[bool, set[Hashable]] = {True: set(), False: set()}
@@ -137,14 +138,14 @@ class Tracing:
         self._recompiling: list[CodeType] = []
         self.why_not_whole = ""  # in the last pass
 
-    def __call__(self, run: RunTrace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, run: RunTrace, say: Say, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._passes += 1
         self.why_not_whole = ""
         if compat.in_dispatch_mode():  # The tracer would skip every function that it met, now and for good.
             self.why_not_whole = "it runs under a dispatch mode, such as a FLOP counter"
             return self._function(self._model, *args, **kwargs)
         self._traces.forget_stale()
-        before = _call.set(_Call(self, [self._function, self._model, args, kwargs], run))
+        before = _call.set(_Call(self, [self._function, self._model, args, kwargs], run, say))
         try:
             result = self._traces.run_if_traced(self._model, *args, **kwargs)
             return self._trace(args, kwargs) if result is _NOT_TRACED else result
@@ -153,11 +154,11 @@ class Tracing:
             while self._recompiling:  # not during the trace, whose end would undo it
                 compat.stop_tracing(self._recompiling.pop())
 
-    def note_part(self, code: CodeType, inputs: list[Any]) -> None:
+    def note_part(self, code: CodeType, inputs: list[Any], say: Say) -> None:
         data = [each for each in inputs if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
         if self._keeps_recompiling(code, self._kind_of([each for each in data if each.ndim > 1])):
             self._recompiling.append(code)
-            self._say(
+            say(
                 f"{code.co_qualname} reads a Python value that keeps changing, so it now runs as Python, with kernels "
                 "only in what it calls. Keep that value in a buffer to get the speed back."
             )

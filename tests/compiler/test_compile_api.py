@@ -1,8 +1,10 @@
 """The result of `bitsparse.compile` is the user's own model in all but speed."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -111,6 +113,20 @@ def test_eval_mode_is_followed_there_and_back():
     runner_of(model).announce = lambda message: None
     assert_close(gradients(model.eval()), gradients(kind().eval()))
     assert_close(gradients(model.train()), gradients(kind()))
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_a_dropped_model_frees_its_weights_and_arena_as_soon_as_a_plain_one_would(is_in_a_cycle):
+    holder = [compiled(GPT())]
+    gradients(holder[0])
+    held = [weakref.ref(next(holder[0].parameters())), weakref.ref(runner_of(holder[0]).options.arena)]
+    if is_in_a_cycle:
+        holder.append(holder)
+    gc.collect()
+    del holder
+    if is_in_a_cycle:
+        gc.collect()
+    assert [each() is None for each in held] == [True, True]
 
 
 def test_a_new_shape_is_traced_once_and_grows_the_arena(traces):

@@ -1,5 +1,8 @@
 """A replayed pass gives what an eager one gives, whatever changes between passes."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from checks import error
@@ -95,6 +98,18 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(change, reaso
     models = pair(edited({SECOND: change}))
     assert_same_passes(models)
     assert why_not(models[1]) and reason in why_not(models[1])
+
+
+@pytest.mark.gpu
+def test_a_dropped_model_frees_its_graphs_in_one_collection():
+    cycle = [build("cuda", train_gpt, replay=True)]
+    cycle.append(cycle)
+    gradients(cycle[0], passes=4)
+    assert not why_not(cycle[0])
+    held = [weakref.ref(runner_of(cycle[0]).replay._graphs), weakref.ref(cycle[0].arena)]
+    del cycle
+    gc.collect()
+    assert [each() is None for each in held] == [True, True]
 
 
 @pytest.mark.gpu
