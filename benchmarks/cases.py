@@ -227,9 +227,11 @@ def started(settings: Settings) -> Iterator[tuple[Sequence[Future], Callable[[Na
         futures = {name: pools[name].submit(compiling.work, partial(_prepare, settings, name), 2) for name in pools}
 
         def measure(name: Name, source: str) -> list[plot.Row]:
-            futures[name].result()
+            job = partial(_measure, name, source)
+            if futures[name].exception():  # It may have found the card full of the others, so it starts again.
+                job = partial(_measure_here, settings, name, source)
             try:
-                return pools[name].submit(compiling.work, partial(_measure, name, source), 1).result()
+                return pools[name].submit(compiling.work, job, 1).result()
             finally:
                 pools[name].shutdown(wait=False)  # An idle process keeps GPU memory that later cases need.
 

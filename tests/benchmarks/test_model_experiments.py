@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
 from toy_experiments import SIZES, by_arm, measure, shards
 
-from benchmarks import gpt, memory, microbatch, step
+from benchmarks import cases, gpt, memory, microbatch, step
 
 CPU = torch.device("cpu")
 
@@ -47,6 +50,16 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
     assert new == {"original", "lean_dense", "eighth_of_the_rows", "optimizer"}
     with pytest.raises(SystemExit, match="only names long_row, which is in neither"):
         measure(step, tmp_path / "step", **flags, only=["long_row"])
+
+
+def test_a_case_that_found_the_card_full_is_prepared_again_when_its_turn_comes(monkeypatch):
+    passes = mock.Mock(side_effect=[torch.OutOfMemoryError(), mock.Mock(measure=lambda source: [source])])
+    monkeypatch.setattr(cases, "_Passes", passes)
+    monkeypatch.setattr(cases, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(cases.compiling, "work", lambda job, threads: job())
+    with cases.started(cases.Settings(cases=("z_loss",))) as (_, measure_case):
+        assert measure_case("z_loss", "weights") == ["weights"]
+    assert passes.call_count == 2
 
 
 def test_a_peak_counts_the_arms_own_arena_and_no_other(toy):
