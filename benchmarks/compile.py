@@ -116,7 +116,7 @@ def draw_losses(results: plot.Results) -> Figure:
 
 
 def draw(results: plot.Results) -> Figure:
-    if not any("peak_mib" in row for row in results["rows"]):
+    if results["settings"].get("losses_only"):
         return draw_losses(results)
     cases = plot.grouped(results["rows"], "case")
     figure, panels = plot.panels(results, "One forward and backward pass, by compiler", 2, len(cases))
