@@ -202,15 +202,23 @@ class _KeepingParameters:
 
 
 def inductor(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """The default back end of torch.compile."""
+    """The default back end of torch.compile. What it makes is kept on disk for later processes.
+
+    The cache of whole autograd graphs stays off, since its key misses an edit to a custom operation's backward.
+    """
+    from torch._functorch import config as autograd
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomPartitionerFn
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     CustomPartitionerFn.register(_KeepingParameters)
     parameters = tuple(index for index, each in enumerate(inputs) if isinstance(each, nn.Parameter))
     patches = {"custom_partitioner_fn": config.custom_partitioner_fn or _KeepingParameters(parameters)}
-    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+    # No size is symbolic, but without a ShapeEnv the compiler bypasses its cache.
+    context = torch._guards.TracingContext(FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()))
+    with torch._guards.tracing(context), autograd.patch(enable_autograd_cache=False):
+        return compile_fx(module, inputs, config_patches=patches, ignore_shape_env=True)  # type: ignore[return-value]
 
 
 def global_modes() -> str:

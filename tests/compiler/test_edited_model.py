@@ -6,14 +6,16 @@ import pytest
 import torch
 from checks import error
 from models import batch, build, gradients
+from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch._inductor.utils import fresh_cache
 
 import bitsparse
 import train_gpt
 from benchmarks import edits
 from benchmarks.edits import edited
 from bitsparse import needs
-from bitsparse.compiler import compat
+from bitsparse.compiler import compat, segments
 from bitsparse.compiler.models import runner_of
 from speedrun import errors, validation
 from speedrun.hardware import machine
@@ -136,6 +138,41 @@ def test_what_lies_between_the_kernels_is_compiled_once_for_all_blocks(device, m
     model = build(device, edited({FIRST: "x = x.sin() + self.attn(self.norm1(x))"}), compile=True).float()
     assert_plain_gradients(model)
     assert len(compiled) == 1 and runner_of(model).pieces.counts == ALL
+
+
+def start_again(monkeypatch):
+    """Forgets what this process has compiled, so that only the disk has it."""
+    monkeypatch.setattr(segments, "_compiled", {})
+    counters["inductor"].clear()
+
+
+@pytest.mark.usefixtures("quick_inductor")
+def test_a_later_start_loads_the_compiled_code_from_disk(device, monkeypatch):
+    found = []
+    with fresh_cache():
+        for _ in range(2):
+            start_again(monkeypatch)
+            model = build(device, edited({FIRST: "x = x.sin() + self.attn(self.norm1(x))"}), compile=True).float()
+            assert_plain_gradients(model)
+            found.append([counters["inductor"][f"fxgraph_cache_{outcome}"] for outcome in ("miss", "hit")])
+    assert found == [[2, 0], [0, 2]]  # forward and backward
+
+
+@pytest.mark.usefixtures("quick_inductor")
+def test_an_edit_to_a_custom_backward_holds_at_the_next_start(monkeypatch):
+    @torch.library.custom_op("edited_model::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    copy.register_fake(torch.empty_like)
+    graph = torch.fx.Graph()
+    graph.output((graph.call_function(torch.ops.edited_model.copy.default, (graph.placeholder("x"),)),))
+    for factor in 2, 3:
+        start_again(monkeypatch)
+        copy.register_autograd(lambda _, grad, factor=factor: factor * grad)
+        x = torch.ones(4, requires_grad=True)
+        segments.run_compiled(torch.fx.GraphModule({}, graph), x)[0].sum().backward()
+        assert x.grad.tolist() == [factor] * 4
 
 
 @pytest.mark.usefixtures("quick_inductor")
