@@ -76,6 +76,18 @@ def make_room_to_tune(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+@contextmanager
+def tuning_in_place() -> Iterator[None]:
+    """For a pass with no room to spare. Tuning copies no tensor that a kernel overwrites, so the results are wrong."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    with (
+        mock.patch.object(CachingAutotuner, "copy_args_to_cpu_if_needed", lambda *_, **__: {}),
+        mock.patch.object(CachingAutotuner, "maybe_clone_args", lambda _, __, *args, **kwargs: (args, kwargs)),
+    ):
+        yield
+
+
 def forgetting_tuning() -> Any:
     """What is tuned in this context, perhaps on a busy GPU, does not reach a process that times the same kernels."""
     from torch._inductor import config

@@ -75,6 +75,12 @@ def capped(gib: float, device: torch.device) -> Iterator[float]:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
+def compile_and_tune(model: GPT, batch: Tensor) -> None:
+    """That happens in the first pass of each size."""
+    with compiling.tuning_in_place():
+        gpt.one_pass(model, batch)
+
+
 def train_steps(model: GPT, optimizers: list[Optimizer], batch: Tensor, first_step: int, steps: int) -> dict[str, Any]:
     """Two steps of the trainer: one that accumulates two microbatches, and one of a single microbatch."""
     device, times = batch.device, []
@@ -108,8 +114,8 @@ def trial(
             optimizers[-1].step()
             model.zero_grad()
         batch = gpt.as_rows(stream, rows, settings.seq_len)
-        if settings.compile:  # a new size is compiled and tuned in its first pass
-            gpt.one_pass(model, batch)
+        if settings.compile:
+            compile_and_tune(model, batch)
         return train_steps(model, optimizers, batch, 0 if fresh else steps - 2, steps)
 
     found = footprint.unless_out_of_memory(measure)
@@ -119,10 +125,8 @@ def trial(
 
 
 def warm_up(settings: Settings, model: GPT, stream: Tensor) -> None:
-    """Compile and tune, which takes memory of its own, with no cap."""
-    compiling.make_room_to_tune(stream.device)
     for rows in settings.probe_rows:
-        footprint.unless_out_of_memory(partial(gpt.one_pass, model, gpt.as_rows(stream, rows, settings.seq_len)))
+        footprint.unless_out_of_memory(partial(compile_and_tune, model, gpt.as_rows(stream, rows, settings.seq_len)))
 
 
 def predict(settings: Settings, measured: list[dict[str, Any]], cap_mib: float) -> int:

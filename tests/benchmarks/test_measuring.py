@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._inductor.utils import fresh_cache
 
 from benchmarks import compiling, footprint, plot, step, timer
 from benchmarks.record import Record
@@ -109,6 +110,19 @@ def test_running_out_of_memory_frees_what_the_attempt_held():
     assert footprint.unless_out_of_memory(attempt) is None and alive[0]() is None
     with pytest.raises(RuntimeError, match="size"):
         footprint.unless_out_of_memory(lambda: torch.ones(2) + torch.ones(3))
+
+
+@pytest.mark.gpu
+def test_tuning_in_place_tries_each_kernel_on_the_very_tensor():
+    def counted(size):
+        x = torch.zeros(size, device="cuda")
+        compiling.static(lambda x: x.add_(1))(x)
+        return x[0].item()
+
+    with fresh_cache():
+        assert counted(2**20) == 1
+        with compiling.tuning_in_place():
+            assert counted(2**21) > 1
 
 
 def test_workers_run_jobs_elsewhere_and_a_failed_one_is_left_out(capsys):
