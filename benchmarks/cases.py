@@ -22,6 +22,7 @@ from torch import Tensor
 import train_gpt
 from benchmarks import compiling, edits, gpt, plot, timer
 from benchmarks.record import own_device
+from bitsparse.compiler import verifying
 from bitsparse.compiler.models import runner_of
 from speedrun import ranks
 from speedrun.config import setting
@@ -47,6 +48,7 @@ Name = Literal[
     "memory_cap",
 ]
 ARMS: tuple[gpt.Arm, ...] = "original", "lean_bitsparse"
+_EXACT_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,11 @@ class _Passes:
         self.name, self.settings, self.rows = name, own, max(1, own.rows // share)
         self.count = share if name.endswith("of_the_rows") else 1
         self.batch = gpt.as_rows(gpt.text(own, self.rows * own.seq_len, device), self.rows, own.seq_len)
-        recipe: Any = edits.edited(edits.EDITS[name]) if name in edits.EDITS else train_gpt
+        self.recipe: Any = edits.edited(edits.EDITS[name]) if name in edits.EDITS else train_gpt
         replays = {"original": self.count > 1, "lean_bitsparse": True}  # the original gains only in small passes
         with device:
             trainers = {arm: replace(own.trainer(arm), replay=replays[arm]) for arm in ARMS}
-            self.models = {arm: recipe.build_model(trainer, device) for arm, trainer in trainers.items()}
+            self.models = {arm: self.recipe.build_model(trainer, device) for arm, trainer in trainers.items()}
         self.models["lean_bitsparse"].load_state_dict(self.models["original"].state_dict(), assign=True)
         jobs: list[Callable[[], None]] = [
             self.warm_up,
@@ -119,25 +121,29 @@ class _Passes:
         for arm, time in times.items():
             rows[arm] |= {key: ms / self.count for key, ms in time.items()}
             rows[arm]["ratio"] = time["ms"] / times["original"]["ms"]
-        if self.name == "eighth_of_the_rows":
+        if self.name == "eighth_of_the_rows" or self.name in edits.EDITS:
             rows["lean_bitsparse"] |= self.gradient_errors()
         return list(rows.values())
 
-    def gradient_errors(self) -> dict[str, Any]:
-        """Each parameter's error against fp32, as a multiple of the original's."""
-
-        def gradients(model: GPT, loss: Tensor) -> dict[str, Tensor]:
-            loss.backward()
-            return {name: each.grad.double() for name, each in model.named_parameters() if each.grad is not None}
-
+    def exact_gradients(self) -> dict[str, Tensor]:
+        """In fp32, a few rows at a time. The loss is a sum, so their gradients add up to the batch's."""
         with self.batch.device:
-            exact = GPT(self.settings.trainer("dense"), None).float()
+            exact = self.recipe.GPT(self.settings.trainer("dense"), None).float()
         exact.load_state_dict(self.models["original"].state_dict())
-        truth = gradients(exact, exact(*self.batch))
-        theirs, ours = (gradients(model, model(*self.batch)) for model in self.models.values())
-        ratios = {
-            name: ((ours[name] - want).norm() / (theirs[name] - want).norm()).item() for name, want in truth.items()
-        }
+        for part in self.batch.split(_EXACT_ROWS, dim=1):
+            exact(*part).backward()
+        return verifying.take_gradients(exact)
+
+    def gradient_errors(self) -> dict[str, Any]:
+        """Each parameter's error against fp32 in the pass that is timed, as a multiple of the original's."""
+        truth = self.exact_gradients()
+
+        def errors(model: GPT) -> dict[str, Tensor]:
+            train_gpt.forward_backward(model, *self.batch)
+            return {name: (grad - truth[name]).norm() for name, grad in verifying.take_gradients(model).items()}
+
+        theirs, ours = map(errors, self.models.values())
+        ratios = {name: (ours[name] / theirs[name]).item() for name in truth}
         worst = max(ratios, key=ratios.__getitem__)
         found = {"worst_gradient": worst, "worst_gradient_error_ratio": ratios[worst]}
         return found | {"gradient_error_ratios": [[name, ratio] for name, ratio in ratios.items()]}

@@ -52,6 +52,23 @@ def test_step_trains_its_own_weights_and_measures_every_arm(toy, tmp_path):
         measure(step, tmp_path / "step", **flags, only=["long_row"])
 
 
+def test_an_edit_has_its_gradient_errors_against_the_edited_model_in_fp32(toy, monkeypatch):
+    passes = cases._Passes(cases.Settings(**toy, rows=6, repeats=1), "z_loss")
+    _, default = passes.measure(toy["init_from"])
+    assert 0.5 < default["worst_gradient_error_ratio"] < 1.5
+
+    original = passes.models["original"]
+    original(*passes.batch).backward()
+    exact = passes.exact_gradients()["proj.bias"]
+    assert (original.proj.bias.grad - exact).norm() < 0.01 * exact.norm()
+
+    monkeypatch.setitem(
+        passes.models, "lean_bitsparse", gpt.build(passes.settings, "dense", original.state_dict(), CPU)
+    )
+    original.zero_grad()
+    assert passes.gradient_errors()["worst_gradient_error_ratio"] > 3  # that model lacks the edit
+
+
 def test_a_case_that_found_the_card_full_is_prepared_again_when_its_turn_comes(monkeypatch):
     passes = mock.Mock(side_effect=[torch.OutOfMemoryError(), mock.Mock(measure=lambda source: [source])])
     monkeypatch.setattr(cases, "_Passes", passes)
