@@ -76,7 +76,7 @@ def capped(gib: float, device: torch.device) -> Iterator[float]:
 
 
 def compile_and_tune(model: GPT, batch: Tensor) -> None:
-    """That happens in the first pass of each size."""
+    """The first pass of a size does both. Its gradients are wrong, and are dropped."""
     with compiling.tuning_in_place():
         gpt.one_pass(model, batch)
 
@@ -125,6 +125,7 @@ def trial(
 
 
 def warm_up(settings: Settings, model: GPT, stream: Tensor) -> None:
+    """Compiles the probes' sizes with no cap, so that an arm that cannot run fails before any trial."""
     for rows in settings.probe_rows:
         footprint.unless_out_of_memory(partial(compile_and_tune, model, gpt.as_rows(stream, rows, settings.seq_len)))
 
